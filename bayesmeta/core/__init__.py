@@ -1,0 +1,1 @@
+"""The vocabulary: problems, histories, objectives, losses, estimates and errors."""

@@ -1,0 +1,28 @@
+"""What a policy or study can answer besides a computation."""
+
+import enum
+from dataclasses import dataclass
+from typing import Any
+
+
+class Signal(enum.Enum):
+    """`STOP` takes the Bayes decision; `WAIT` means that only pending results can decide."""
+
+    STOP = "STOP"
+    WAIT = "WAIT"
+
+    def __repr__(self) -> str:
+        return self.value
+
+    __str__ = __repr__
+
+
+STOP = Signal.STOP
+WAIT = Signal.WAIT
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Stop and take `decision`, whether or not it is the Bayes decision."""
+
+    decision: Any

@@ -1,0 +1,29 @@
+"""The errors that bad models, data and arguments raise."""
+
+
+class BayesmetaError(ValueError):
+    """Base of every error that bayesmeta raises on purpose."""
+
+
+class ArgumentError(BayesmetaError):
+    """An argument has an improper type or value."""
+
+
+class ModelError(BayesmetaError):
+    """The prior, a kernel, a cost or a loss can't be used as written."""
+
+
+class HistoryError(BayesmetaError):
+    """A step names an unavailable computation, or an outcome that the model rules out."""
+
+
+class InferenceError(BayesmetaError):
+    """The requested method doesn't apply, or its diagnostics could not be made to pass."""
+
+
+class PolicyError(BayesmetaError):
+    """A policy returned something that can't be played."""
+
+
+class LimitError(BayesmetaError):
+    """The work asked for is past a stated limit."""

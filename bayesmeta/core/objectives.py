@@ -1,0 +1,91 @@
+"""What is minimised: loss within a budget, loss plus priced cost, or the cost of a proof."""
+
+import dataclasses
+import math
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from .arguments import brief, positive, real
+from .errors import ArgumentError
+
+# Sums of costs carry rounding error, so a step may overdraw by this share of its own cost.
+COST_TOLERANCE = 1e-6
+
+
+def fits(cost: Any, budget: Any) -> Any:
+    """Whether `cost` is within `budget`, for floats or tensors; ten steps of 0.1 fit 1."""
+    return cost * (1 - COST_TOLERANCE) <= budget
+
+
+class Objective:
+    """Counts only what is spent after the history that it is given with."""
+
+    budget: float
+    price: float
+
+    def __post_init__(self) -> None:
+        budget = real("budget", self.budget)
+        if budget < 0:
+            raise ArgumentError(f"budget must be at least 0, not {brief(self.budget)}.")
+        object.__setattr__(self, "budget", budget)
+
+    def affords(self, cost: float) -> bool:
+        """Whether a computation of this cost fits the budget."""
+        return bool(fits(cost, self.budget))
+
+    def after(self, spent: float) -> Self:
+        """The same objective with `spent` taken off its budget."""
+        return self.with_budget(self.budget - spent)
+
+    def with_budget(self, budget: float) -> Self:
+        """The same objective with `budget` left."""
+        return dataclasses.replace(self, budget=max(0.0, budget))  # type: ignore[type-var]
+
+    def total(self, loss: Any, cost: Any) -> Any:
+        """The quantity minimised, given an episode's loss and cost."""
+        return loss + self.price * cost
+
+
+@dataclass(frozen=True)
+class Budget(Objective):
+    """Minimise expected loss, spending at most `budget`."""
+
+    budget: float
+    price: float = field(default=0.0, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if math.isinf(self.budget):
+            raise ArgumentError("Budget needs a finite budget. For no cap, use Price(price).")
+
+
+@dataclass(frozen=True)
+class Price(Objective):
+    """Minimise expected loss plus `price` times cost, spending at most `budget`."""
+
+    price: float = field()
+    budget: float = math.inf
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        capped_and_free = real("price", self.price) == 0 and math.isfinite(self.budget)
+        object.__setattr__(self, "price", 0.0 if capped_and_free else positive("price", self.price))
+
+
+@dataclass(frozen=True)
+class Certificate(Objective):
+    """Minimise the expected cost of proving that some decision has zero loss."""
+
+    budget: float = math.inf
+    price: float = field(default=1.0, init=False, repr=False)
+
+    def total(self, loss: Any, cost: Any) -> Any:
+        return cost
+
+
+def check_objective(objective: Any) -> None:
+    """Refuse anything but the three objectives."""
+    if not isinstance(objective, Budget | Price | Certificate):
+        raise ArgumentError(
+            f"objective must be Budget(budget), Price(price) or Certificate(), not {brief(objective)}."
+        )

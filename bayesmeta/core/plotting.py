@@ -1,0 +1,38 @@
+"""The look that every plot shares. Matplotlib is imported on use."""
+
+from collections.abc import Sequence
+from typing import Any
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#F0E442", "#000000")
+
+
+def axes(ax: Any = None, size: tuple[float, float] = (6.4, 4.0)) -> Any:
+    """`ax`, or new axes of `size` inches."""
+    if ax is None:
+        import matplotlib.pyplot as plt
+
+        ax = plt.subplots(figsize=size, layout="constrained")[1]
+        ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def interval_plot(
+    names: Sequence[Any],
+    values: Sequence[float],
+    errors: Sequence[float],
+    best: Any,
+    labels: tuple[str, str],
+    ax: Any = None,
+) -> Any:
+    """One row a name, with bars of two standard errors, and the row of `best` marked."""
+    ax = axes(ax, (6.4, 1.4 + 0.28 * len(names)))
+    for row, (name, value, error) in enumerate(zip(names, values, errors, strict=True)):
+        colour, marker = (COLOURS[3], "D") if name == best else (COLOURS[0], "o")
+        ax.errorbar(value, row, xerr=2 * error, fmt=marker, color=colour, capsize=3)
+    ax.set_yticks(range(len(names)), [str(name) for name in names], parse_math=False)
+    ax.set_ylim(len(names) - 0.5, -0.5)
+    ax.set_xlabel(f"{labels[0]} (bars: two standard errors)")
+    ax.set_ylabel(labels[1])
+    ax.grid(axis="x", alpha=0.3)
+    return ax

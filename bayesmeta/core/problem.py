@@ -1,0 +1,195 @@
+"""A metareasoning problem: the prior, the computations and what is at stake."""
+
+import inspect
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from .arguments import brief, positive
+from .errors import ArgumentError, BayesmetaError, HistoryError, LimitError, ModelError
+from .history import History, Label, label, naming_step
+from .losses import TargetLoss
+
+MAX_LABELS = 100_000
+
+Labels = Iterable[Label] | Callable[[History], Iterable[Label]]
+
+
+class Problem:
+    """A hidden world, the computations that show something of it, and the decision to be made.
+
+    Args:
+        prior: `prior()` returns the world Θ: a tensor, or a dict or tuple of tensors. Plain Pyro, written
+            for one world.
+        observe: `observe(theta, computation)` returns a tensor, a dict of tensors, or None. It is handed
+            the transcript if it has a parameter named `history`.
+        computations: Labels, or a function of the history that returns those available.
+        decisions: Labels, or (with `loss`) a function of the history that returns them.
+        utility: `utility(theta, decision)`, higher is better. The loss is then simple regret.
+        utilities: `utilities(theta)`, the same as one vector over `decisions`.
+        loss: `loss(theta, decision)`, or `LogLoss(target)` or `ZeroOne(target)` with no `decisions`.
+        cost: A positive number, a mapping from computation, or `cost(computation)`, which may also have a
+            parameter named `history`.
+        repeat: False lets each computation run once.
+        certificate: `certificate(history)` returns a decision proved to have zero loss, or None.
+        order_matters: False promises that the functions above give the same answer for any reordering of a
+            history, which lets planners merge such histories. It changes nothing if none reads the history.
+    """
+
+    def __init__(
+        self,
+        prior: Callable[[], Any],
+        observe: Callable[..., Any],
+        computations: Labels,
+        *,
+        decisions: Labels | None = None,
+        utility: Callable[[Any, Any], Any] | None = None,
+        utilities: Callable[[Any], Any] | None = None,
+        loss: Callable[[Any, Any], Any] | TargetLoss | None = None,
+        cost: float | Mapping[Label, float] | Callable[..., float] = 1.0,
+        repeat: bool = True,
+        certificate: Callable[[History], Any] | None = None,
+        order_matters: bool = True,
+    ) -> None:
+        _check_stakes(decisions, utility, utilities, loss)
+        _check_call("prior", prior, "")
+        self.kernel_reads_history = _check_call("observe", observe, "theta, computation", history=True)
+        self.cost_reads_history = callable(cost) and _check_call("cost", cost, "computation", history=True)
+        if certificate is not None:
+            _check_call("certificate", certificate, "history")
+        if not isinstance(repeat, bool) or not isinstance(order_matters, bool):
+            raise ArgumentError(f"repeat and order_matters are True or False: {repeat!r}, {order_matters!r}.")
+        self.prior, self.observe = prior, observe
+        self.computations = _declared("computations", computations)
+        self.decisions = None if decisions is None else _declared("decisions", decisions)
+        self.utility, self.utilities, self.loss = utility, utilities, loss
+        self.cost = dict(cost) if isinstance(cost, Mapping) else cost
+        self.repeat, self.certificate, self.order_matters = repeat, certificate, order_matters
+        self._fixed = None if callable(self.computations) else frozenset(self.computations)
+        if self.decisions == ():
+            raise ArgumentError("decisions is empty. There must be something to decide.")
+        if not callable(cost):
+            if not isinstance(cost, Mapping):
+                positive("cost", cost)
+            elif not callable(self.computations):
+                for computation in self.computations:
+                    self.cost_of(computation, History())
+
+    @property
+    def reads_history(self) -> bool:
+        """Whether any of the user's functions is handed the transcript."""
+        functions = (self.computations, self.decisions, self.certificate)
+        return self.kernel_reads_history or self.cost_reads_history or any(map(callable, functions))
+
+    def available(self, history: History) -> tuple[Label, ...]:
+        """C(H): the computations that may run next, in declaration order."""
+        offered = self.computations
+        labels = _labels("computations(history)", offered(history)) if callable(offered) else offered
+        if self.repeat:
+            return labels
+        ran = set(history.computations)
+        return tuple(computation for computation in labels if computation not in ran)
+
+    def check_available(self, history: History, start: int = 0) -> None:
+        """Raise a `HistoryError` at the first step from `start` on whose computation was unavailable."""
+        ran = set() if self.repeat else set(history[:start].computations)
+        for step in range(start, len(history)):
+            computation = history[step][0]
+            offered = self._fixed if self._fixed is not None else self.available(history[:step])
+            if computation in ran or computation not in offered:
+                why = "it has already run, and repeat=False" if computation in ran else "it is not available"
+                with naming_step(step, computation):
+                    raise HistoryError(f"{why}. Available: {brief(self.available(history[:step]))}.")
+            if not self.repeat:
+                ran.add(computation)
+
+    def cost_of(self, computation: Label, history: History) -> float:
+        """τ(c, H), checked to be positive and finite."""
+        cost: Any = self.cost
+        if isinstance(cost, Mapping):
+            if computation not in cost:
+                raise ModelError(f"The cost mapping has no entry for computation {computation!r}.")
+            cost = cost[computation]
+        elif callable(cost):
+            cost = cost(computation, history=history) if self.cost_reads_history else cost(computation)
+        if str(getattr(cost, "dtype", "")).endswith("float32") and math.prod(cost.shape) == 1:
+            cost = float(f"{float(cost):.7g}")  # a float32 0.1 means 0.1
+        try:
+            return positive(f"The cost of computation {computation!r}", cost)
+        except BayesmetaError as error:
+            raise ModelError(str(error)) from None
+
+    def decisions_at(self, history: History) -> tuple[Label, ...]:
+        """A(H). Empty under `LogLoss` and `ZeroOne`, whose decisions come from the target."""
+        if not callable(self.decisions):
+            return self.decisions or ()
+        labels = _labels("decisions(history)", self.decisions(history))
+        if not labels:
+            raise ModelError(f"decisions(history) is empty after {brief(history)}. Include giving up.")
+        return labels
+
+    def run_kernel(self, theta: Any, computation: Label, history: History) -> Any:
+        """Call `observe`, with the transcript if it takes one."""
+        if self.kernel_reads_history:
+            return self.observe(theta, computation, history=history)
+        return self.observe(theta, computation)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # What was learned about the program is rebuilt where the problem is unpickled.
+        return {name: value for name, value in vars(self).items() if name != "_analyses"}
+
+    def __repr__(self) -> str:
+        return f"Problem(computations={brief(self.computations)}, decisions={brief(self.decisions)})"
+
+
+def _check_stakes(decisions: Any, utility: Any, utilities: Any, loss: Any) -> None:
+    stakes = {"utility": utility, "utilities": utilities, "loss": loss}
+    given = [name for name, function in stakes.items() if function is not None]
+    if len(given) != 1:
+        raise ArgumentError(f"Give exactly one of utility, utilities and loss; got {given or 'none'}.")
+    if isinstance(loss, TargetLoss):
+        if decisions is not None:
+            raise ArgumentError(f"{type(loss).__name__} takes its decisions from the target: drop decisions.")
+        return
+    _check_call(given[0], stakes[given[0]], "theta" if utilities is not None else "theta, decision")
+    if decisions is None:
+        raise ArgumentError(f"{given[0]} needs decisions: the labels to choose among.")
+    if callable(decisions) and loss is None:
+        raise ArgumentError("Decisions that depend on the history need loss=, as regret needs a fixed set.")
+
+
+def _check_call(name: str, function: Any, parameters: str, *, history: bool = False) -> bool:
+    """Refuse a function that can't take `parameters`; return whether it also takes the history."""
+    if not callable(function):
+        raise ArgumentError(f"{name} must be a function {name}({parameters}), not {brief(function)}.")
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # some built-ins have no signature
+        return False
+    extra = {"history": None} if history and "history" in signature.parameters else {}
+    try:
+        signature.bind(*parameters.split(), **extra)
+    except TypeError:
+        raise ArgumentError(f"{name}{signature} must be callable as {name}({parameters}).") from None
+    return bool(extra)
+
+
+def _declared(name: str, labels: Labels) -> tuple[Label, ...] | Callable[[History], Iterable[Label]]:
+    if callable(labels):
+        _check_call(name, labels, "history")
+        return labels
+    return _labels(name, labels)
+
+
+def _labels(name: str, values: Any) -> tuple[Label, ...]:
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise ArgumentError(f"{name} must give a list of labels, such as range(3), not {brief(values)}.")
+    if isinstance(values, set | frozenset):
+        values = sorted(values, key=repr)  # ties go to declaration order, which must not vary between runs
+    labels = tuple(label(value) for value, _ in zip(values, range(MAX_LABELS + 1), strict=False))
+    if len(labels) > MAX_LABELS:
+        raise LimitError(f"{name} has more than the limit of {MAX_LABELS:,} labels.")
+    if len(set(labels)) < len(labels):
+        raise ArgumentError(f"{name} lists {Counter(labels).most_common(1)[0][0]!r} more than once.")
+    return labels

@@ -1,0 +1,1 @@
+"""Posteriors and beliefs: enumerated, conjugate, Gaussian and particle."""

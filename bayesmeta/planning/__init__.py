@@ -1,0 +1,1 @@
+"""Dynamic value of computation: base policies, rollouts and the exact solver."""

@@ -1,0 +1,1 @@
+"""Myopic, blinkered and perfect-information values, and information gain."""
