@@ -1,0 +1,142 @@
+"""Makes users' torch code run in float64 on one device, whatever their constants were made as."""
+
+import math
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch._C import _functorch
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import _device_constructors
+
+from ..core.errors import ModelError
+
+# An eigenvalue of a correlation matrix this far below zero, relative to the largest, is float32 rounding.
+INDEFINITE = 1e-5
+JITTERS = (1e-11, 1e-9, 1e-7, 1e-5)
+
+_NARROW = frozenset({torch.float32, torch.float16, torch.bfloat16})
+_Tensor: Any = torch.Tensor
+_METADATA = frozenset({_Tensor.shape.__get__, _Tensor.ndim.__get__, _Tensor.size, _Tensor.dim, _Tensor.numel})
+_NARROWING = frozenset({_Tensor.float, _Tensor.half, _Tensor.bfloat16})
+_EXPORTS = frozenset({_Tensor.numpy, _Tensor.__array__})
+_CHOLESKY = frozenset({torch.linalg.cholesky, torch.cholesky, _Tensor.cholesky})
+_CONSTRUCTORS = frozenset(_device_constructors())
+_AUGMENTED = frozenset({"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"})
+
+_derived: dict[tuple[int, Hashable], tuple[Any, tuple[int, int], torch.Tensor]] = {}
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The values of all worlds behind a tensor inside `vmap`, in no particular layout."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def writes_in_place(func: Any) -> bool:
+    """Whether the torch function `func` changes its first argument."""
+    name = getattr(func, "__name__", "")
+    return name in _AUGMENTED or (name.endswith("_") and not name.endswith("__"))
+
+
+def _remembered(source: torch.Tensor, what: Hashable, compute: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """`compute()`, kept for as long as the constant `source` lives and neither tensor is written to."""
+    if _functorch.is_functorch_wrapped_tensor(source) or source.is_inference():
+        return compute()
+    key = (id(source), what)
+    entry = _derived.get(key)
+    if entry is not None and entry[1] == (source._version, entry[2]._version):
+        return entry[2]
+    result = compute()
+    if not result.is_inference() and not result.requires_grad:
+        alive = weakref.ref(source, lambda _, forget=_derived.pop: forget(key, None))  # type: ignore[misc]
+        _derived[key] = (alive, (source._version, result._version), result)
+    return result
+
+
+def widened(narrow: torch.Tensor) -> torch.Tensor:
+    """`narrow` in float64, where a float32 0.1 becomes 0.1, so that `table[k] == 0.1` stays true."""
+    wide = narrow.double()
+    if narrow.dtype != torch.float32:
+        return wide
+    scale = 10 ** (5 - wide.abs().log10().floor()).clamp(0, 22)
+    typed = (wide * scale).round() / scale
+    return torch.where(typed.float() == narrow, typed, wide)
+
+
+def semidefinite_cholesky(matrix: torch.Tensor) -> torch.Tensor:
+    """A lower-triangular L with L Lᵀ = `matrix`, which may be singular.
+
+    An indefinite constant is refused. An indefinite matrix that varies with the world gives NaN there.
+    """
+    varies = _functorch.is_functorch_wrapped_tensor(matrix) or matrix.requires_grad
+    factor, failed = torch.linalg.cholesky_ex(matrix)
+    if not unwrapped(failed).any():
+        return factor
+    variances = matrix.diagonal(dim1=-2, dim2=-1)
+    if varies:  # eigenvectors have no gradient at repeated eigenvalues, so add the least jitter that works
+        ridge = torch.diag_embed(variances.detach().abs() + 1e-100)
+        jitter = torch.zeros_like(variances[..., 0].detach())
+        for amount in JITTERS:
+            jitter = torch.where(failed > 0, amount, jitter)
+            factor, failed = torch.linalg.cholesky_ex(matrix + jitter[..., None, None] * ridge)
+            if not unwrapped(failed).any():
+                break
+        return torch.where(failed[..., None, None] > 0, math.nan, factor)
+    if not matrix.isfinite().all():
+        raise ModelError("A covariance matrix has an entry that is not finite.")
+    scale = torch.where(variances > 0, variances, variances.abs().amax(-1, True).clamp(min=1e-100)).sqrt()
+    values, vectors = torch.linalg.eigh(matrix / scale[..., None] / scale[..., None, :])
+    if (values[..., 0] < -INDEFINITE * values[..., -1].abs()).any():
+        lowest = float(torch.linalg.eigvalsh(matrix).min())
+        raise ModelError(
+            f"A covariance matrix is not positive semi-definite: it has eigenvalue {lowest:.3g}."
+        )
+    values = torch.where(values > 1e-14 * values[..., -1:], values, 0.0)
+    root = (scale[..., None] * vectors * values.sqrt()[..., None, :]).flip(-1)
+    upper = torch.linalg.qr(root.mT, mode="r").R
+    return (upper * torch.where(upper.diagonal(dim1=-2, dim2=-1) < 0, -1.0, 1.0)[..., None]).mT
+
+
+class Promotion(TorchFunctionMode):
+    """Widens and moves the arguments of every torch call, and lets Cholesky take singular matrices."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+        self.moves = device.type != "cpu"
+
+    def _promoted(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            if value.dtype in _NARROW:
+                return _remembered(value, self.device, lambda: widened(value.detach()).to(self.device))
+            if self.moves and value.is_cpu:
+                return _remembered(value, self.device, lambda: value.to(self.device))
+            return value
+        kind = type(value)
+        if kind is tuple or kind is list:
+            return kind([self._promoted(item) for item in value])
+        if kind is torch.dtype and value in _NARROW:
+            return torch.float64
+        return value
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _METADATA:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        promoted = [self._promoted(value) for value in args]
+        if args and promoted[0] is not args[0] and writes_in_place(func):
+            promoted[0] = args[0]
+        options = {name: self._promoted(value) for name, value in kwargs.items()} if kwargs else {}
+        if func in _NARROWING:
+            func = _Tensor.double
+        elif func in _CHOLESKY:
+            matrix = promoted[0] if promoted else options["input"]
+            factor = _remembered(matrix, "cholesky", lambda: semidefinite_cholesky(matrix))
+            return factor.mT if options.get("upper") or any(promoted[1:]) else factor
+        elif self.moves and func in _CONSTRUCTORS and options.get("device") is None:
+            options["device"] = self.device
+        elif self.moves and func in _EXPORTS:
+            promoted[0] = args[0].cpu()
+        return func(*promoted, **options)
