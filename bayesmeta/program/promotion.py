@@ -25,6 +25,12 @@ _CHOLESKY = frozenset({torch.linalg.cholesky, torch.cholesky, _Tensor.cholesky})
 _CONSTRUCTORS = frozenset(_device_constructors())
 _AUGMENTED = frozenset({"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"})
 
+ESCAPES = frozenset(
+    {_Tensor.__bool__, _Tensor.__int__, _Tensor.__index__, _Tensor.__float__, _Tensor.item, _Tensor.tolist}
+    | {_Tensor.__contains__, _Tensor.equal, torch.equal, _Tensor.allclose, torch.allclose}
+    | _EXPORTS
+)
+
 _derived: dict[tuple[int, Hashable], tuple[Any, tuple[int, int], torch.Tensor]] = {}
 
 
@@ -33,6 +39,18 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor
+
+
+def across_worlds(tensor: torch.Tensor, reduce: Callable[..., torch.Tensor]) -> torch.Tensor:
+    """A tensor inside `vmap`, reduced over all worlds to a plain one of the same shape."""
+    while _functorch.is_batchedtensor(tensor):
+        tensor = reduce(_functorch.get_unwrapped(tensor), _functorch.maybe_get_bdim(tensor))
+    return tensor
+
+
+def varies(value: Any) -> bool:
+    """Whether, inside `vmap`, `value` may differ between worlds."""
+    return isinstance(value, torch.Tensor) and _functorch.is_batchedtensor(value)
 
 
 def writes_in_place(func: Any) -> bool:
@@ -71,12 +89,12 @@ def semidefinite_cholesky(matrix: torch.Tensor) -> torch.Tensor:
 
     An indefinite constant is refused. An indefinite matrix that varies with the world gives NaN there.
     """
-    varies = _functorch.is_functorch_wrapped_tensor(matrix) or matrix.requires_grad
     factor, failed = torch.linalg.cholesky_ex(matrix)
     if not unwrapped(failed).any():
         return factor
     variances = matrix.diagonal(dim1=-2, dim2=-1)
-    if varies:  # eigenvectors have no gradient at repeated eigenvalues, so add the least jitter that works
+    if varies(matrix) or matrix.requires_grad:
+        # Eigenvectors have no gradient at repeated eigenvalues, so add the least jitter that works.
         ridge = torch.diag_embed(variances.detach().abs() + 1e-100)
         jitter = torch.zeros_like(variances[..., 0].detach())
         for amount in JITTERS:
@@ -102,6 +120,12 @@ def semidefinite_cholesky(matrix: torch.Tensor) -> torch.Tensor:
 
 class Promotion(TorchFunctionMode):
     """Widens and moves the arguments of every torch call, and lets Cholesky take singular matrices."""
+
+    # Torch calls that raised. If this grows during a `vmap` that succeeds, the program caught an error
+    # that it would not have met in one world alone.
+    failures = 0
+    # Tensors that were turned into Python values, on which control flow may then depend.
+    escapes = 0
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -129,6 +153,7 @@ class Promotion(TorchFunctionMode):
         if args and promoted[0] is not args[0] and writes_in_place(func):
             promoted[0] = args[0]
         options = {name: self._promoted(value) for name, value in kwargs.items()} if kwargs else {}
+        Promotion.escapes += func in ESCAPES
         if func in _NARROWING:
             func = _Tensor.double
         elif func in _CHOLESKY:
@@ -139,4 +164,8 @@ class Promotion(TorchFunctionMode):
             options["device"] = self.device
         elif self.moves and func in _EXPORTS:
             promoted[0] = args[0].cpu()
-        return func(*promoted, **options)
+        try:
+            return func(*promoted, **options)
+        except Exception:
+            Promotion.failures += 1
+            raise

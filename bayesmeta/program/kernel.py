@@ -1,0 +1,351 @@
+"""One computation's kernel in one world: its draws, its likelihood and its table of outcomes.
+
+Everything here runs inside the sandbox, and usually inside `vmap`.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..core.errors import ModelError
+from ..core.history import History, Label
+from ..core.outcomes import Layout, Part
+from ..core.problem import Problem
+from . import noise
+from .batching import Guarded, over_rows
+from .laws import PENALTY, check_parameters, draw, dtype_of, shape_of, site_log_density
+from .plans import MAX_SUMMED, Plan, find_plan
+from .promotion import Promotion, unwrapped
+from .sites import Supply, as_tensors, run
+from .supports import choices, example, is_discrete, product
+
+# Relative and absolute differences within which a computed value matches an outcome.
+TIGHT, LOOSE = (1e-11, 1e-13), (1e-6, 1e-7)
+NEGLIGIBLE = -50.0
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How to score.
+
+    Attributes:
+        strict: Refuse parameters that are out of range.
+        soft: Score impossible values by `PENALTY` and their distance, instead of -inf.
+        rough: Accept noisy integrals.
+        tolerance: For matching computed values.
+    """
+
+    strict: bool = True
+    soft: bool = False
+    rough: bool = False
+    tolerance: tuple[float, float] = TIGHT
+
+
+class NotFinite(BaseException):
+    """The outcomes can't be listed."""
+
+
+class NeedsIntegral(BaseException):
+    """The outcomes are these, but their probabilities take quadrature."""
+
+    def __init__(self, outcomes: torch.Tensor) -> None:
+        self.outcomes = outcomes
+
+
+class Kernel:
+    """`observe` for one computation after one history.
+
+    Attributes:
+        layout: The form of its outcomes, set by the first run.
+        computed: Whether some part of the outcome has been seen to be computed rather than drawn.
+        noisy: Whether it has been seen to have private noise that can't be summed.
+        breadth: About how many values of the noise scoring one outcome goes through.
+    """
+
+    layout: Layout
+
+    def __init__(self, problem: Problem, computation: Label, history: History) -> None:
+        self.problem, self.computation, self.history = problem, computation, history
+        self.who = f"observe(theta, {computation!r})"
+        self.computed = self.noisy = self.forks = False
+        self.breadth = 1
+        self.densities: frozenset[int] | None = None
+        self.continuous: torch.Tensor | None = None
+
+    def _parts(self, result: Any) -> list[torch.Tensor]:
+        named = result if isinstance(result, Mapping) else {None: result}
+        tensors = {name: self._tensor(part) for name, part in named.items() if part is not None}
+        found = {name: Part(name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
+        if not hasattr(self, "layout"):
+            self.layout = Layout(tuple(found.values()))
+        if found != {part.name: part for part in self.layout.parts}:
+            if {n: p.shape for n, p in found.items()} != {p.name: p.shape for p in self.layout.parts}:
+                raise ModelError(
+                    f"{self.who} returns {self.layout} in some worlds and {Layout(tuple(found.values()))} in "
+                    "others. Give every outcome one form, with a code such as -1 for 'nothing'."
+                )
+            self.layout = Layout(
+                tuple(
+                    Part(p.name, p.shape, torch.promote_types(p.dtype, found[p.name].dtype))
+                    for p in self.layout.parts
+                )
+            )
+        return [tensors[part.name] for part in self.layout.parts]
+
+    def _tensor(self, part: Any) -> torch.Tensor:
+        if isinstance(part, Mapping):
+            raise ModelError(f"{self.who} returns a dict inside a dict. Return one flat dict of tensors.")
+        if isinstance(part, list | tuple) and part:
+            return torch.stack([self._tensor(item) for item in part])
+        return as_tensors(self.who, part)
+
+    def _call(self, world: Guarded, supply: Supply) -> Any:
+        theta = world.theta()
+        return run(self.who, lambda: self.problem.run_kernel(theta, self.computation, self.history), supply)
+
+    def outcome(self, world: Guarded, supply: Supply) -> torch.Tensor:
+        """The flat outcome `[width]` when sites take their values from `supply`."""
+        return _flat(self._parts(self._call(world, supply)))
+
+    def simulate(self, world: Guarded) -> torch.Tensor:
+        """A random outcome `[width]`."""
+
+        def supply(name: str, law: Any) -> torch.Tensor:
+            check_parameters(self.who, name, law)
+            return draw(law)
+
+        return self.outcome(world, supply)
+
+    def plan(self, world: Guarded, fixed: dict[str, torch.Tensor]) -> Plan:
+        """The role of each site in this world."""
+        plan = find_plan(self.who, lambda supply: self._parts(self._call(world, supply)), fixed)
+        if plan.fork is None:
+            self._note(plan.densities)
+            self.computed |= plan.computed
+            self.noisy |= bool(plan.integrated)
+            breadth = math.prod(map(len, plan.summed.values())) * (noise.NODES if plan.integrated else 1)
+            self.breadth = max(self.breadth, breadth)
+        self.forks |= plan.fork is not None
+        return plan
+
+    def _note(self, densities: frozenset[int]) -> None:
+        if self.densities not in (None, densities):
+            raise ModelError(
+                f"{self.who} returns a continuous draw in some cases and a fixed or discrete value in others, so "
+                "the outcome has no likelihood. Return both parts every time, as in "
+                '`{"seen": flag, "value": pyro.sample("y", ...)}`.'
+            )
+        self.densities = densities
+
+    def shortcut(self, world: Guarded) -> tuple[str, Any] | torch.Tensor | None:
+        """The site and distribution of a kernel that returns its only draw; the outcome if it has no site."""
+        sites: list[tuple[str, Any, torch.Tensor]] = []
+        escapes: list[int] = []
+
+        def supply(name: str, law: Any) -> torch.Tensor:
+            sites.append((name, law, example(law).clone()))
+            escapes.append(Promotion.escapes)
+            return sites[-1][2]
+
+        result = self._call(world, supply)
+        escapes.append(Promotion.escapes)
+        parts = self._parts(result)
+        if not sites:
+            self._note(frozenset())
+            self.computed |= bool(parts)
+            return _flat(parts)
+        name, law, value = sites[0]
+        if len(sites) > 1 or len(parts) != 1 or parts[0] is not value or unwrapped(value)._version:
+            return None
+        if escapes[0] != escapes[1]:  # Python looked at a tensor after the draw, and may not always return it
+            return None
+        self._note(frozenset(() if is_discrete(law) else range(value.numel())))
+        return name, law
+
+    def log_likelihood(self, world: Guarded, outcomes: torch.Tensor, how: Scoring) -> torch.Tensor:
+        """log p(outcome | world) for outcomes `[M, width]`, as `[M]`."""
+        quick = self.shortcut(world)
+        if isinstance(quick, torch.Tensor):
+            return matching(self.who, quick, outcomes, how)
+        if quick is None:
+            return self._marginal(world, outcomes, how, {})
+        name, law = quick
+        if how.strict:
+            check_parameters(self.who, name, law)
+        return site_log_density(law, outcomes.reshape(-1, *shape_of(law)), how.soft)
+
+    def _marginal(
+        self, world: Guarded, outcomes: torch.Tensor, how: Scoring, fixed: dict[str, torch.Tensor]
+    ) -> torch.Tensor:
+        plan = self.plan(world, fixed)
+        if plan.fork is not None:
+            name, values = plan.fork
+            possible = self._possible(world, name, values, fixed, plan)
+            paths = [self._marginal(world, outcomes, how, fixed | {name: value}) for value in possible]
+            return torch.stack(paths).logsumexp(0) if paths else torch.full(outcomes.shape[:1], -math.inf)
+
+        def one_pass(number: int) -> tuple[torch.Tensor, torch.Tensor]:
+            factors = plan.summed | ({"": noise.nodes(number)} if plan.integrated else {})
+            rows = dict(zip(factors, product(list(factors.values())), strict=True))
+            size = math.prod(map(len, factors.values()))
+            body = lambda row: self._given(world, plan, outcomes, how, fixed | row)
+            scores, weights = over_rows(body, (rows,), size, self.who)
+            return scores.logsumexp(0), weights.logsumexp(0)
+
+        if not plan.integrated:
+            return one_pass(0)[0]
+        combinations = math.log(math.prod(map(len, plan.summed.values())))
+        return (
+            noise.integrate(self.who, plan.integrated, one_pass, plan.one_dimensional, how.rough)
+            + combinations
+        )
+
+    def _possible(
+        self, world: Guarded, name: str, values: torch.Tensor, fixed: dict[str, torch.Tensor], plan: Plan
+    ) -> list[torch.Tensor]:
+        """The values of a steering site, without those that no world can draw."""
+        earlier = list(plan.laws)[: list(plan.laws).index(name)]
+        if len(fixed) > 64:
+            raise ModelError(f"{self.who} draws sites in a loop with no end in sight. Use one distribution.")
+        if any(site not in fixed for site in earlier):
+            return list(values)
+        return [v for v in values if (unwrapped(site_log_density(plan.laws[name], v)) != -math.inf).any()]
+
+    def _given(
+        self,
+        world: Guarded,
+        plan: Plan,
+        outcomes: torch.Tensor,
+        how: Scoring,
+        values: dict[str, torch.Tensor],
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """At one value of the noise: the weighted log likelihoods `[M]`, and the log weight of its node."""
+
+        def joint(outcome: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            weights = [torch.zeros(())]
+
+            def private(name: str, law: Any) -> tuple[torch.Tensor, torch.Tensor]:
+                if name in values:
+                    return values[name], site_log_density(law, values[name])
+                if not plan.one_dimensional:
+                    return draw(law), weights[0]
+                value, weights[0] = noise.placed(law, values[""])
+                return value, weights[0]
+
+            return self.joint(world, plan, outcome, how, private), weights[0]
+
+        if plan.last is not None or not plan.returned:
+            return joint(outcomes)
+        scores, weight = over_rows(joint, (outcomes,), len(outcomes), self.who)
+        return scores, weight[0]
+
+    def joint(
+        self, world: Guarded, plan: Plan, outcome: torch.Tensor, how: Scoring, private: Any
+    ) -> torch.Tensor:
+        """The log density of `outcome`, plus the scores that `private(name, law)` gives with its values.
+
+        `outcome` may be many `[M, width]` if only the last site, or none, is returned.
+        """
+        total = torch.zeros(())
+
+        def supply(name: str, law: Any) -> torch.Tensor:
+            nonlocal total
+            if name not in plan.laws:
+                raise ModelError(
+                    f"{self.who} reaches site {name!r} only for some values of a continuous draw."
+                )
+            if how.strict:
+                check_parameters(self.who, name, law, total > (NEGLIGIBLE if plan.integrated else -math.inf))
+            if name in plan.returned:
+                value = outcome[..., plan.returned[name]]
+                score = site_log_density(law, value, how.soft)
+                usable = name != plan.last and score > PENALTY
+                value = example(law) if usable is False else torch.where(usable, value, example(law))
+            else:
+                value, score = private(name, law)
+            total = torch.where(total == -math.inf, total, total + score)
+            return value.to(dtype_of(law), copy=True)
+
+        computed = self.outcome(world, supply)
+        if plan.computed or not plan.returned:
+            return total + matching(self.who, computed, outcome, how, total > PENALTY)
+        return total
+
+    def table(
+        self, world: Guarded, limit: int, fixed: dict[str, torch.Tensor] | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The outcome `[G, width]` and log probability `[G]` of every combination of draws."""
+        quick = self.shortcut(world) if fixed is None else None
+        if isinstance(quick, torch.Tensor):
+            return quick[None], torch.zeros(1)
+        if quick is not None:
+            check_parameters(self.who, *quick)
+            options = _listed(quick[1], limit)
+            return options.reshape(len(options), -1).double(), site_log_density(quick[1], options)
+        held = fixed or {}
+        plan = self.plan(world, held)
+        if plan.fork is not None:
+            name, values = plan.fork
+            paths = [
+                self.table(world, limit, held | {name: v})
+                for v in self._possible(world, name, values, held, plan)
+            ]
+            return torch.cat([outcomes for outcomes, _ in paths]), torch.cat([scores for _, scores in paths])
+        factors = plan.summed | {name: _listed(plan.laws[name], limit) for name in plan.returned}
+        size = math.prod(map(len, factors.values()))
+        if plan.bounds_vary or size > max(MAX_SUMMED, limit):
+            raise NotFinite
+        rows = dict(zip(factors, product(list(factors.values())), strict=True))
+        if plan.integrated:
+            if plan.computed or held or not plan.one_dimensional:
+                raise NotFinite
+            outcomes = torch.zeros(size, self.layout.width)
+            for name, columns in plan.returned.items():
+                outcomes[:, columns] = rows[name].double()
+            raise NeedsIntegral(outcomes)
+
+        def body(row: dict[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+            total, values = torch.zeros(()), held | row
+
+            def supply(name: str, law: Any) -> torch.Tensor:
+                nonlocal total
+                check_parameters(self.who, name, law, total > -math.inf)
+                total = torch.where(total == -math.inf, total, total + site_log_density(law, values[name]))
+                return values[name].clone()
+
+            return self.outcome(world, supply), total
+
+        return over_rows(body, (rows,), size, self.who)
+
+
+def _listed(law: Any, limit: int) -> torch.Tensor:
+    options = choices(law, limit)
+    if options is None:
+        raise NotFinite
+    return options
+
+
+def _flat(parts: list[torch.Tensor]) -> torch.Tensor:
+    flat = [part.reshape(-1).double() for part in parts]
+    return flat[0] if len(flat) == 1 else torch.cat(flat) if flat else torch.zeros(0)
+
+
+def close(values: torch.Tensor, outcomes: torch.Tensor, tolerance: tuple[float, float]) -> torch.Tensor:
+    """Where computed values match outcomes. Whole numbers that float32 can hold must be equal."""
+    gap = (values - outcomes).abs()
+    whole = (outcomes % 1 == 0) & (outcomes.abs() < 2**24)
+    return (gap <= tolerance[0] * outcomes.abs() + tolerance[1]) & ~(whole & (gap >= 0.5))
+
+
+def matching(
+    who: str, values: torch.Tensor, outcomes: torch.Tensor, how: Scoring, matters: Any = True
+) -> torch.Tensor:
+    """The log likelihood of an exact reveal: 0 where `outcomes` are the computed `values`."""
+    values = values.detach()
+    if how.strict and unwrapped(~values.isfinite() & matters).any():
+        raise ModelError(f"{who} returns NaN or an infinite value in some worlds.")
+    missed = PENALTY * (1 + (values - outcomes).abs().sum(-1)) if how.soft else -math.inf
+    return torch.where(close(values, outcomes, how.tolerance).all(-1), 0.0, missed)

@@ -1,0 +1,271 @@
+"""Drawing from, scoring and checking one site's distribution, in ways that hold under `vmap`.
+
+With validation off, torch gives finite scores to impossible values and clamps probabilities of 0.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from pyro.distributions.torch_distribution import ExpandedDistribution
+from torch import distributions as td
+from torch.distributions import constraints
+from torch.nn.functional import logsigmoid
+from torch.overrides import TorchFunctionMode
+
+from ..core.errors import ModelError
+from .promotion import unwrapped, varies
+
+# Stands for log 0 where a search must still be able to tell near misses from far ones.
+PENALTY = -1e30
+ROUNDING = 1e-6
+
+_WRAPPERS = (td.Independent, dist.MaskedDistribution, ExpandedDistribution)
+_Tensor: Any = torch.Tensor
+_FILLS: dict[Any, Any] = {
+    _Tensor.normal_: lambda shape, mean=0.0, std=1.0: mean + std * torch.randn(shape),
+    _Tensor.uniform_: lambda shape, low=0.0, high=1.0: low + (high - low) * torch.rand(shape),
+    _Tensor.exponential_: lambda shape, lambd=1.0: -torch.log1p(-torch.rand(shape)) / lambd,
+    _Tensor.cauchy_: lambda shape: torch.tan(math.pi * (torch.rand(shape) - 0.5)),
+}
+
+
+def core(law: Any) -> Any:
+    """The distribution inside any `to_event`, `mask` and `expand` wrappers."""
+    while isinstance(law, _WRAPPERS):
+        law = law.base_dist
+    return law
+
+
+def expanded_core(law: Any) -> Any:
+    """`core(law)`, with a batch element for each independent draw that `law` makes."""
+    inner, shape = core(law), shape_of(law)
+    batch = shape[: len(shape) - len(inner.event_shape)]
+    return inner if inner.batch_shape == batch else inner.expand(batch)
+
+
+def shape_of(law: Any) -> torch.Size:
+    """The shape of one draw."""
+    return law.batch_shape + law.event_shape
+
+
+def dtype_of(law: Any) -> torch.dtype:
+    """The dtype of a draw."""
+    law = core(law)
+    if isinstance(law, td.MixtureSameFamily):
+        return dtype_of(law.component_distribution)
+    return torch.long if isinstance(law, td.Categorical) else torch.float64
+
+
+def element_support(law: Any) -> Any:
+    """The innermost constraint of the support."""
+    support = law.support
+    while hasattr(support, "base_constraint"):
+        support = support.base_constraint
+    return support
+
+
+def is_plain_transform(law: Any) -> bool:
+    """Whether `law` is no more than its base distribution and transforms."""
+    return type(law).log_prob is td.TransformedDistribution.log_prob
+
+
+class _OutOfPlace(TorchFunctionMode):
+    """Torch's samplers fill a scratch tensor in place, which `vmap` can't batch."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _FILLS:
+            return _FILLS[func](args[0].shape, *args[1:], **(kwargs or {}))
+        return func(*args, **(kwargs or {}))
+
+
+def draw(law: Any) -> torch.Tensor:
+    """One draw. Under `vmap`, the few samplers that can't be batched raise."""
+    law = expanded_core(law)
+    if isinstance(law, td.Beta):
+        return draw(law._dirichlet)[..., 0]
+    if isinstance(law, td.Dirichlet):
+        # In logs, since Gamma draws of tiny concentration underflow together.
+        shapes = law.concentration
+        logs = torch._standard_gamma(shapes + 1).log() + torch.log1p(-torch.rand(shapes.shape)) / shapes
+        return logs.softmax(-1).clamp(torch.finfo(logs.dtype).tiny, 1 - 2**-53)
+    if isinstance(law, td.Binomial):
+        return _binomial(law.total_count, law.probs)
+    if isinstance(law, dist.BetaBinomial):
+        return _binomial(law.total_count, draw(law._beta))
+    if isinstance(law, dist.DirichletMultinomial):
+        return _multinomial(law.total_count, draw(law._dirichlet))
+    if isinstance(law, td.Multinomial):
+        return _multinomial(law.total_count, law.probs)
+    if is_plain_transform(law) and isinstance(core(law.base_dist), td.Beta | td.Dirichlet):
+        return td.ComposeTransform(law.transforms)(draw(law.base_dist))
+    if torch._C._functorch.maybe_current_level() is None:
+        return law.sample()
+    with _OutOfPlace():
+        return law.rsample().detach() if law.has_rsample else law.sample()
+
+
+def _binomial(total: torch.Tensor, probs: torch.Tensor) -> torch.Tensor:
+    zeros = 0.0 * total * probs  # torch.binomial needs both arguments batched alike
+    return torch.binomial(total + zeros, probs.clamp(0, 1) + zeros)
+
+
+def _multinomial(total: Any, probs: torch.Tensor) -> torch.Tensor:
+    shares = (probs / probs.flip(-1).cumsum(-1).flip(-1)).nan_to_num(0.0).clamp(max=1.0)
+    left, counts = total + torch.zeros_like(probs[..., 0]), []
+    for share in shares.unbind(-1):
+        counts.append(_binomial(left, share))
+        left = left - counts[-1]
+    return torch.stack(counts, -1)
+
+
+def sum_last(values: torch.Tensor, dims: int) -> torch.Tensor:
+    """The sum over the last `dims` dimensions, which may be none."""
+    return values.sum(tuple(range(-dims, 0))) if dims else values
+
+
+def site_log_density(law: Any, value: torch.Tensor, soft: bool = False) -> torch.Tensor:
+    """The log density of whole draws `[..., *shape]`, as `[...]`."""
+    return sum_last(log_density(law, value, soft), len(law.batch_shape))
+
+
+def log_density(law: Any, value: torch.Tensor, soft: bool = False, masked: bool = False) -> torch.Tensor:
+    """`law.log_prob(value)`, but -inf wherever `value` is impossible.
+
+    With `soft`, a value beyond a bound scores `PENALTY` times one plus its distance instead. A `.mask()` only
+    counts if `masked`, as it has no effect on what is drawn.
+    """
+    if isinstance(law, td.Independent):
+        return sum_last(log_density(law.base_dist, value, soft, masked), law.reinterpreted_batch_ndims)
+    if isinstance(law, _WRAPPERS):
+        scores = log_density(law.base_dist, value, soft, masked)
+        if masked and isinstance(law, dist.MaskedDistribution):
+            return torch.where(torch.as_tensor(law._mask), scores, 0.0)
+        return scores
+    if isinstance(law, td.MixtureSameFamily):
+        parts = log_density(law.component_distribution, law._pad(value), soft)
+        return (parts + _log_probs(law.mixture_distribution)).logsumexp(-1)
+    support = law.support
+    scores = _unchecked(law, value, soft)
+    if support is constraints.real or isinstance(law, dist.Unit):
+        return scores
+    inside = support.check(value)
+    if support is constraints.simplex:
+        inside = (value >= 0).all(-1) & ((value.sum(-1) - 1).abs() < 10 * ROUNDING)
+    elif isinstance(law, td.Multinomial | dist.DirichletMultinomial):
+        inside = ((value >= 0) & (value % 1 == 0)).all(-1) & (value.sum(-1) == law.total_count)
+    if not varies(inside) and inside.all():
+        return scores
+    return torch.where(inside, scores, PENALTY * (1 + _distance(support, value)) if soft else -math.inf)
+
+
+def _distance(support: Any, value: torch.Tensor) -> Any:
+    if support.event_dim:
+        return 0.0
+    below, above = getattr(support, "lower_bound", -math.inf), getattr(support, "upper_bound", math.inf)
+    return ((below - value).clamp(min=0) + (value - above).clamp(min=0)).detach()
+
+
+def _given_probs(law: Any) -> bool:
+    return "probs" in vars(law) and ("logits" not in vars(law) or law._param is law.probs)
+
+
+def _log_probs(law: Any) -> torch.Tensor:
+    return law.probs.clamp(min=0).log() if _given_probs(law) else law.logits
+
+
+def _log_odds(law: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    if not _given_probs(law):
+        return logsigmoid(law.logits), logsigmoid(-law.logits)
+    probs = law.probs.clamp(0, 1)
+    return probs.log(), torch.log1p(-probs)
+
+
+def _times(count: torch.Tensor, log_prob: torch.Tensor) -> torch.Tensor:
+    """`count * log_prob`, where 0 times log 0 is 0."""
+    if unwrapped(log_prob).min() > -math.inf:
+        return count * log_prob
+    return torch.where(count == 0, 0.0, count * log_prob)
+
+
+def _unchecked(law: Any, value: torch.Tensor, soft: bool) -> torch.Tensor:
+    if isinstance(law, td.Bernoulli):
+        return torch.where(value == 1, *_log_odds(law))
+    if isinstance(law, td.Binomial):
+        (hit, miss), trials = _log_odds(law), law.total_count
+        ways = (trials + 1.0).lgamma() - (value + 1.0).lgamma() - (trials - value + 1.0).lgamma()
+        return _times(value, hit) + _times(trials - value, miss) + ways
+    if isinstance(law, td.Categorical):
+        index, logs = torch.broadcast_tensors(value.long()[..., None], _log_probs(law))
+        return logs.gather(-1, index[..., :1].clamp(0, logs.shape[-1] - 1))[..., 0]
+    if isinstance(law, td.OneHotCategorical | td.Multinomial):
+        ways = (value.sum(-1) + 1.0).lgamma() - (value + 1.0).lgamma().sum(-1)
+        return _times(value, _log_probs(law._categorical)).sum(-1) + ways
+    if isinstance(law, td.Geometric):
+        hit, miss = _log_odds(law)
+        return hit + _times(value, miss)
+    if isinstance(law, td.Uniform):
+        return torch.zeros_like(value) - (law.high - law.low).log()
+    if is_plain_transform(law):
+        transform = td.ComposeTransform(law.transforms)
+        if law.base_dist.support.is_discrete:
+            raise ModelError(
+                "A transformed discrete distribution has no density. Transform the draw instead."
+            )
+        source, events = transform.inv(value), len(law.event_shape)
+        stretch = sum_last(
+            transform.log_abs_det_jacobian(source, value), events - transform.codomain.event_dim
+        )
+        extra = (
+            events
+            + transform.domain.event_dim
+            - transform.codomain.event_dim
+            - len(law.base_dist.event_shape)
+        )
+        return sum_last(log_density(law.base_dist, source, soft), extra) - stretch
+    return law.log_prob(value)
+
+
+def _requirements(law: Any) -> Iterator[tuple[str, torch.Tensor, torch.Tensor, str]]:
+    """For each parameter: its name, its value, where it is valid, and what is required in words."""
+    held = vars(law)
+    if isinstance(law, td.MultivariateNormal):
+        factor = law._unbroadcasted_scale_tril
+        yield "loc", law.loc, law.loc.isfinite(), "finite"
+        yield "covariance", factor, factor.isfinite(), "positive semi-definite"
+        if "covariance_matrix" in held:
+            matrix = law.covariance_matrix
+            yield "covariance", matrix, (matrix - matrix.mT).abs() <= 1e-4 * matrix.abs().max(), "symmetric"
+        elif "scale_tril" in held:
+            yield "scale_tril", factor, factor == factor.tril(), "lower triangular"
+        return
+    for name, constraint in law.arg_constraints.items():
+        value = held.get(name)
+        if not isinstance(value, torch.Tensor) or constraints.is_dependent(constraint):
+            continue
+        if name == "probs" and "_param" in held and not _given_probs(law):
+            continue
+        if constraint is constraints.unit_interval or constraint is constraints.simplex:
+            yield name, value, (value - 0.5).abs() <= 0.5 + ROUNDING, "between 0 and 1"
+        else:
+            yield name, value, constraint.check(value), f"in {constraint}"
+    for inner in held.values():
+        if isinstance(inner, td.Distribution):
+            yield from _requirements(inner)
+
+
+def check_parameters(who: str, site: str, law: Any, matters: Any = True) -> None:
+    """Refuse a parameter that is out of range in any world where `matters` holds."""
+    for name, value, valid, required in _requirements(law):
+        if unwrapped(valid).all():
+            continue
+        invalid = ~valid & matters
+        if unwrapped(invalid).any():
+            invalid = invalid.reshape(invalid.shape + (1,) * (value.dim() - invalid.dim()))
+            found = unwrapped(torch.where(invalid, value.detach().double(), -math.inf)).max()
+            raise ModelError(
+                f"In {who}, site {site!r} has {type(core(law)).__name__} {name} = {float(found):.6g} in some "
+                f"worlds, but it must be {required}. Keep it in range for every Θ that the prior allows."
+            )

@@ -1,0 +1,231 @@
+"""The user's prior, run over many worlds: drawn, replayed or enumerated."""
+
+import functools
+import math
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from ..core.errors import ModelError
+from ..core.problem import Problem
+from .batching import Mapper
+from .laws import check_parameters, core, draw, log_density, site_log_density
+from .promotion import unwrapped
+from .sandbox import sandbox
+from .sites import Site, Supply, as_tensors, check_repeatable, only_site_randomness, run
+from .supports import choices, is_discrete
+from .worlds import Worlds
+
+WHO = "the prior"
+REFERENCE_WORLDS = 128
+NUDGE = 1e-9
+
+
+class _Reached(BaseException):
+    """Stops a run at the site being enumerated."""
+
+    def __init__(self, law: Any) -> None:
+        self.law = law
+
+
+class Prior:
+    """A problem's prior.
+
+    Attributes:
+        sites: The latent sites, in the order they are drawn.
+        conditioned: Whether it has `obs=` sites or factors.
+        example: Θ in one world.
+        breadth: About how many numbers one run holds.
+    """
+
+    def __init__(self, problem: Problem, device: torch.device, mapper: Mapper) -> None:
+        self._function, self.device, self._mapper = problem.prior, device, mapper
+        self.sites: dict[str, Site] = {}
+        self.conditioned = False
+        self.breadth = 1
+        values: dict[str, torch.Tensor] = {}
+
+        def discover(name: str, law: Any) -> torch.Tensor:
+            check_parameters(WHO, name, law)
+            self.sites[name], values[name] = Site.of(name, law), draw(law)
+            self.breadth += values[name].numel()
+            return values[name].clone()
+
+        def note(msg: Any) -> None:
+            self.conditioned = True
+            self.breadth += torch.as_tensor(msg["value"]).numel()
+
+        with sandbox(0, device):
+            with only_site_randomness(WHO, draws=True):
+                self.example = as_tensors(WHO, run(WHO, self._function, discover, note))
+            self.breadth += sum(leaf.numel() for leaf in tree_leaves(self.example))
+            check_repeatable(WHO, lambda: self.run(lambda name, _: values[name], weigh=False)[0], 4)
+
+    def run(
+        self, supply: Supply, *, weigh: bool = True, strict: bool = False, soft: bool = False
+    ) -> tuple[Any, torch.Tensor]:
+        """In one world, with sites from `supply`: Θ, and the log weight of `obs=` sites and factors."""
+        seen: set[str] = set()
+        scores = [torch.zeros(())]
+
+        def checked(name: str, law: Any) -> torch.Tensor:
+            site = self.sites.get(name)
+            if site is None or site.shape != law.batch_shape + law.event_shape:
+                raise _changing(name)
+            if strict:
+                if is_discrete(law) != site.discrete:
+                    raise _changing(name)
+                check_parameters(WHO, name, law)
+            seen.add(name)
+            return supply(name, law).clone()
+
+        def observe(msg: Any) -> None:
+            self.conditioned = True
+            if weigh:
+                scores.append(_observed_score(msg, strict, soft))
+
+        theta = as_tensors(WHO, run(WHO, self._function, checked, observe))
+        if len(seen) < len(self.sites):
+            raise _changing(next(name for name in self.sites if name not in seen))
+        return theta, functools.reduce(torch.add, scores)
+
+    def _map(self, key: str, body: Any, inputs: tuple[Any, ...], size: int, seed: int = 0) -> Any:
+        with sandbox(seed, self.device), only_site_randomness(WHO, draws=key == "sample"):
+            return self._mapper.map((WHO, key), WHO, body, inputs, size, self.breadth)
+
+    def sample(self, size: int, seed: int) -> Worlds:
+        """Independent worlds, before any `obs=` site or factor is applied."""
+
+        def body() -> Any:
+            values: dict[str, torch.Tensor] = {}
+
+            def supply(name: str, law: Any) -> torch.Tensor:
+                values[name] = draw(law)
+                return values[name]
+
+            return values, self.run(supply, weigh=False, strict=True)[0]
+
+        sites, theta = self._map("sample", body, (), size, seed)
+        if any(leaf.isnan().any() for leaf in tree_leaves(theta)):
+            raise ModelError("The prior returns NaN in some worlds.")
+        return Worlds(sites, theta, size)
+
+    def replay(self, sites: dict[str, torch.Tensor], size: int) -> Worlds:
+        """The worlds that have the given site values `[size, ...]`, which need not be possible."""
+        sites = {name: sites[name].to(self.device, site.dtype) for name, site in self.sites.items()}
+        body = lambda values: self.run(lambda name, _: values[name], weigh=False)[0]
+        return Worlds(sites, self._map("replay", body, (sites,), size), size)
+
+    @functools.cached_property
+    def reference(self) -> Worlds:
+        """A few fixed worlds for looking into the user's other functions."""
+        return self.sample(REFERENCE_WORLDS, 0)
+
+    def nudged(self, worlds: Worlds) -> Worlds:
+        """`worlds` with their continuous sites moved a little, which changes no discrete function of Θ."""
+        moved = {}
+        for name, values in worlds.sites.items():
+            if not self.sites[name].discrete:
+                uneven = torch.arange(1, values[0].numel() + 1, dtype=values.dtype, device=values.device)
+                values = values * (1 - NUDGE * (1.5 + uneven.sin())).reshape(values.shape[1:])
+            moved[name] = values
+        return self.replay(moved, len(worlds))
+
+    @functools.cached_property
+    def nudged_reference(self) -> Worlds:
+        return self.nudged(self.reference)
+
+    @property
+    def discrete(self) -> bool:
+        """Whether every site is discrete."""
+        return all(site.discrete for site in self.sites.values())
+
+    def enumerate(self, limit: int) -> tuple[Worlds, torch.Tensor] | None:
+        """All worlds of positive probability and their log probabilities; None if there are over `limit`."""
+        if not all(site.finite for site in self.sites.values()):
+            return None
+        # If half of the mass lies on worlds this improbable, there are more than `limit` of them.
+        if self._scored(self.reference.sites, REFERENCE_WORLDS)[1].median() < -math.log(4 * limit):
+            return None
+        values: dict[str, torch.Tensor] = {}
+        size = 1
+        for name in self.sites:
+            extended = self._extended(values, size, name, limit)
+            if extended is None:
+                return None
+            values, size = extended, len(extended[name])
+        theta, log_prior, log_weight = self._scored(values, size)
+        log_prior = log_prior + log_weight
+        if not (log_prior < math.inf).all() or any(leaf.isnan().any() for leaf in tree_leaves(theta)):
+            raise ModelError("The prior gives NaN, or an infinite weight, in some worlds.")
+        kept = (log_prior > -math.inf).nonzero()[:, 0]
+        if not len(kept):
+            raise ModelError("The prior's obs= sites and factors rule out every world.")
+        return Worlds(values, theta, size).take(kept), log_prior[kept].log_softmax(0)
+
+    def _scored(self, values: dict[str, torch.Tensor], size: int) -> tuple[Any, torch.Tensor, torch.Tensor]:
+        def body(given: dict[str, torch.Tensor]) -> Any:
+            scores = [torch.zeros(())]
+
+            def supply(name: str, law: Any) -> torch.Tensor:
+                scores.append(site_log_density(law, given[name]))
+                return given[name]
+
+            theta, log_weight = self.run(supply, strict=True)
+            return theta, sum(scores), log_weight
+
+        return self._map("score", body, (values,), size)
+
+    def _extended(
+        self, values: dict[str, torch.Tensor], size: int, name: str, limit: int
+    ) -> dict[str, torch.Tensor] | None:
+        """The partial worlds `values`, each continued by every possible value of the next site."""
+        too_many = []
+
+        def body(given: dict[str, torch.Tensor]) -> Any:
+            def supply(site: str, law: Any) -> torch.Tensor:
+                if site not in given:
+                    raise _Reached(law) if site == name else _changing(site)
+                return given[site]
+
+            try:
+                self.run(supply, weigh=False)
+            except _Reached as reached:
+                law = reached.law
+            check_parameters(WHO, name, law)
+            options = choices(law, limit, possible_only=True)
+            if options is None or len(options) * size > 64 * limit:
+                too_many.append(name)
+                return ()
+            return options, site_log_density(law, options) > -math.inf
+
+        with sandbox(0, self.device):
+            pieces = self._mapper.pieces((WHO, "extend", name), body, (values,), size, self.breadth)
+        if too_many or sum(int(possible.sum()) for _, (_, possible) in pieces) > limit:
+            return None
+        parents, children = [], []
+        for rows, (options, possible) in pieces:
+            parent, option = possible.nonzero().unbind(1)
+            parents.append(torch.arange(size, device=self.device)[rows][parent])
+            children.append(options[parent, option])
+        ordered, order = torch.cat(parents).sort(stable=True)
+        return tree_map(lambda column: column[ordered], values) | {name: torch.cat(children)[order]}
+
+
+def _observed_score(msg: Any, strict: bool, soft: bool) -> torch.Tensor:
+    if strict and not isinstance(core(msg["fn"]), dist.Unit):
+        check_parameters(WHO, msg["name"], msg["fn"])
+    scores = log_density(msg["fn"], torch.as_tensor(msg["value"]).double(), soft, masked=True) * msg["scale"]
+    score = (scores if msg["mask"] is None else torch.where(torch.as_tensor(msg["mask"]), scores, 0.0)).sum()
+    if strict and not (unwrapped(score) < math.inf).all():
+        raise ModelError(f"In the prior, site {msg['name']!r} scores NaN or +inf in some worlds.")
+    return score
+
+
+def _changing(name: str) -> ModelError:
+    return ModelError(
+        f"The prior's site {name!r} is missing, or has another shape or type, in some worlds. Draw every site in every "
+        "world, and choose among them afterwards, as in `torch.where(flag, a, b)`."
+    )

@@ -1,0 +1,133 @@
+"""One run of a user's function, with every sample site under the library's control."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyro.distributions as dist
+import torch
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.subsample_messenger import _Subsample
+from torch.utils._pytree import tree_leaves, tree_map
+
+from ..core.arguments import brief
+from ..core.errors import BayesmetaError, ModelError
+from .batching import UserCodeRaised, draws_so_far
+from .laws import core, dtype_of, shape_of
+from .sandbox import foreign_streams
+from .supports import is_discrete, is_finite
+
+Supply: TypeAlias = Callable[[str, Any], torch.Tensor]  # (site name, distribution) -> its value
+
+
+@dataclass(frozen=True)
+class Site:
+    """A latent sample site. A `finite` one is also `discrete`."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    finite: bool
+    discrete: bool
+
+    @classmethod
+    def of(cls, name: str, law: Any) -> "Site":
+        """The site that draws from the distribution `law`."""
+        return cls(name, tuple(shape_of(law)), dtype_of(law), is_finite(law), is_discrete(law))
+
+
+class _Sites(Messenger):
+    def __init__(self, who: str, supply: Supply | None, observe: Callable[[Any], None] | None) -> None:
+        super().__init__()
+        self.who, self.supply, self.observe = who, supply, observe
+        self.names: set[str] = set()
+
+    def _process_message(self, msg: Any) -> None:
+        if msg["type"] != "sample" or isinstance(msg["fn"], _Subsample) or msg["infer"].get("_deterministic"):
+            return
+        name, law = msg["name"], msg["fn"]
+        if self.supply is None:
+            raise ModelError(
+                f"{self.who} has the sample site {name!r}, but must be a plain function. Draw it in the prior "
+                "and return it as part of Θ, or return the expected value."
+            )
+        if name in self.names:
+            raise ModelError(f"{self.who} has two sample sites named {name!r}. Give each its own name.")
+        self.names.add(name)
+        if not isinstance(law, torch.distributions.Distribution):
+            raise ModelError(f"In {self.who}, site {name!r} needs a distribution, not {brief(law)}.")
+        if msg["is_observed"]:
+            if self.observe is None:
+                raise ModelError(
+                    f"{self.who} conditions on site {name!r} with obs= or a factor. Return the draw instead, "
+                    f"as in `return pyro.sample({name!r}, ...)`, and put data in the history."
+                )
+            self.observe(msg)
+        elif msg["value"] is None and not isinstance(core(law), dist.Delta):
+            repeats = msg["args"][0] if msg["args"] else msg["kwargs"].get("sample_shape")
+            law = law.expand(torch.Size(repeats) + law.batch_shape) if repeats else law
+            msg["value"], msg["done"] = self.supply(name, law), True
+
+
+def run(
+    who: str,
+    function: Callable[[], Any],
+    supply: Supply | None = None,
+    observe: Callable[[Any], None] | None = None,
+) -> Any:
+    """Call `function`. Latent sites take values from `supply`, and observed ones are passed to `observe`.
+
+    Either kind of site is refused when its callback is missing.
+    """
+    try:
+        with _Sites(who, supply, observe):
+            return function()
+    except BayesmetaError:
+        raise
+    except Exception as error:
+        raise UserCodeRaised(f"{who} raised {type(error).__name__}: {error}") from error
+
+
+def as_tensors(who: str, result: Any) -> Any:
+    """A function's result with every number and array as a tensor."""
+
+    def convert(leaf: Any) -> torch.Tensor:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.contiguous()  # any torch call widens and moves a constant
+        if isinstance(leaf, int | float | np.ndarray | np.generic) and np.asarray(leaf).dtype.kind in "biuf":
+            return torch.as_tensor(leaf).clone()
+        raise ModelError(f"{who} must return a tensor, or a dict or tuple of tensors, not {brief(leaf)}.")
+
+    return convert(result) if isinstance(result, torch.Tensor) else tree_map(convert, result)
+
+
+def _untracked(who: str) -> ModelError:
+    return ModelError(
+        f"{who} is random, or keeps state, outside its sample sites (numpy.random, random, torch.rand, "
+        "`.sample()` or a subsampled plate), where inference can't see it. Draw with Pyro instead, as in "
+        '`pyro.sample("noise", dist.Normal(0.0, 1.0))`, in the prior or the kernel.'
+    )
+
+
+@contextmanager
+def only_site_randomness(who: str, draws: bool) -> Iterator[None]:
+    """Refuse code that uses NumPy's or Python's global stream, or torch's when no site `draws`."""
+    before = foreign_streams(), draws or draws_so_far()
+    yield
+    if (foreign_streams(), draws or draws_so_far()) != before:
+        raise _untracked(who)
+
+
+def check_repeatable(who: str, compute: Callable[[], Any], times: int) -> None:
+    """Refuse a function whose result changes between identical calls, as with a generator of its own."""
+    with only_site_randomness(who, draws=False):
+        first, *later = (tree_leaves(compute()) for _ in range(times))
+    for leaves in later:
+        if len(leaves) != len(first) or not all(map(_same, first, leaves)):
+            raise _untracked(who)
+
+
+def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.shape == b.shape and torch.allclose(a.double(), b.double(), 1e-12, 0.0, equal_nan=True)
