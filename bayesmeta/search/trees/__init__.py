@@ -1,0 +1,1 @@
+"""Simulation-based search of a game or simulator that follows OpenSpiel's state protocol."""

@@ -1,0 +1,142 @@
+"""The loop that runs a rule under an objective, and its result."""
+
+import math
+import random
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...core.errors import LimitError
+from ...core.objectives import Objective, Price, check_objective
+from ...core.seeds import derive, resolve
+from .game import Game
+from .gaussians import batch_pays
+from .nodes import Node, SearchTree
+from .picture import effort_plot
+from .rules import TreeRule, tree_rule
+
+MAX_BUDGET = 5_000_000
+UNBUDGETED_LIMIT = 1_000_000
+# While all returns are equal and no bounds are known, there is no scale to weigh a price against.
+SCALE_PATIENCE = 64
+
+
+@dataclass(frozen=True)
+class MoveSummary:
+    """A root move: the simulations it got, its estimated value (NaN if untried), and proved bounds on it."""
+
+    simulations: int
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class TreeResult:
+    """The outcome of `tree`. Values are returns of the player to move.
+
+    Attributes:
+        decision: The action to play.
+        cost: The number of simulations run.
+        reason: Why the search stopped: "certified", "budget", "price" (no more simulations would pay), or
+            "limit" (a million simulations, when the objective has no budget).
+        certified: Whether no other action can be better, given best play afterwards.
+        moves: A `MoveSummary` for each legal action.
+        rule: The rule that ran.
+    """
+
+    decision: Any
+    cost: int
+    reason: str
+    certified: bool
+    moves: dict[Any, MoveSummary] = field(repr=False)
+    rule: TreeRule = field(repr=False)
+    _root: Node = field(repr=False, compare=False)
+
+    @property
+    def value(self) -> float:
+        """The estimated value of the decision; exact if its move is solved."""
+        return self.moves[self.decision].value
+
+    def plot(self, ax: Any = None, *, depth: int = 8) -> Any:
+        """Draw where the simulations went, down to `depth` moves, and return the Matplotlib axes."""
+        title = f"{type(self.rule).__name__}: {self.cost:,} simulations, plays {self.decision}"
+        return effort_plot(self._root, list(self.moves), title, depth, ax)
+
+
+def tree(
+    state: Any,
+    objective: Objective,
+    *,
+    rule: TreeRule | str | None = None,
+    evaluator: Any = None,
+    seed: int | None = None,
+    bounds: tuple[float, float] | None = None,
+) -> TreeResult:
+    """Choose a move by simulation. One simulation costs 1 and evaluates at most one new position.
+
+    Args:
+        state: Follows OpenSpiel's state protocol: `clone`, `apply_action`, `legal_actions`, `current_player`,
+            `is_terminal` and `returns`, and with chance `is_chance_node` and `chance_outcomes`. There is one
+            player, or two whose returns have a constant sum. It is never changed.
+        objective: `Budget`, `Price` (in returns a simulation) or `Certificate`. A proof ends any of them.
+        rule: `TreeVOC()` (the default), `UCT(kappa)`, `BayesUCT()` or `SequentialHalving()`, or its name.
+        evaluator: An OpenSpiel `Evaluator`, or a function from a state to each player's estimated final
+            `returns()`. The default is one uniformly random rollout.
+        seed: Fixes the search's own random choices.
+        bounds: The lowest and highest possible return, which let a win be proved without solving its
+            siblings. The default is what `state.get_game()` declares, if it exists.
+    """
+    check_objective(objective)
+    chosen = tree_rule(rule)
+    if MAX_BUDGET < objective.budget < math.inf:
+        raise LimitError(
+            f"A budget of {objective.budget:,.0f} simulations is past the limit of {MAX_BUDGET:,}."
+        )
+    game = Game(state, evaluator, bounds, random.Random(derive(resolve(seed), "tree")))
+    grown = chosen.plant(game, objective.budget)
+    reason = _run(grown, objective)
+    by_action = {move.action: move for move in grown.root.children}
+    ordered = [by_action[action] for action in game.start.legal_actions()]
+    moves = {
+        move.action: MoveSummary(move.visits, grown.value(move), move.low, move.high) for move in ordered
+    }
+    return TreeResult(
+        grown.decision().action, grown.root.visits, reason, reason == "certified", moves, chosen, grown.root
+    )
+
+
+def _run(grown: SearchTree[Any], objective: Objective) -> str:
+    """Simulate until there is a reason to stop, and return it."""
+    priced = isinstance(objective, Price) and objective.price > 0
+    budgeted = math.isfinite(objective.budget)
+    most = UNBUDGETED_LIMIT
+    if budgeted:
+        most = int(objective.budget) + objective.after(int(objective.budget)).affords(1)
+    spent = next_review = 0
+    while grown.proved_best() is None:
+        if spent == most:
+            return "budget" if budgeted else "limit"
+        if priced and spent >= next_review:
+            if not _going_on_pays(grown, objective.price, most - spent):
+                return "price"
+            next_review = spent + 1 + spent // 32  # a review costs about as much as a simulation
+        grown.simulate()
+        spent += 1
+    return "certified"
+
+
+def _going_on_pays(grown: SearchTree[Any], price: float, most: int) -> bool:
+    """Whether some batch of simulations of one root move is expected to repay its price."""
+    game, root = grown.game, grown.root
+    if price >= game.high - game.low:
+        return False
+    if not game.varied and game.high - game.low == math.inf and root.visits < SCALE_PATIENCE:
+        return True
+    standings = [grown.standing(move) for move in root.open]
+    # The proved floor stands for the moves that are closed; it is never above the best open move's own.
+    second, first = sorted([*(standing.mean for standing in standings), root.low])[-2:]
+    return any(
+        batch_pays(standing, first - (second if standing.mean == first else standing.mean), price, most)
+        for standing in standings
+        if second > -math.inf
+    )

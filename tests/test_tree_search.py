@@ -1,0 +1,328 @@
+import math
+import pickle
+import random
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from toy_games import RandomTree, TicTacToe, Toy, exact_moves, exact_value
+
+import bayesmeta as bm
+from bayesmeta.search import UCT, BayesUCT, SequentialHalving, TreePrior, TreeVOC, tree
+from bayesmeta.search.trees import game as game_module
+from bayesmeta.search.trees import search as search_module
+from bayesmeta.search.trees.gaussians import expected_excess, maximum
+from bayesmeta.search.trees.sharing import MoveEffects
+
+RULES = ["voc", "uct", "bayes_uct", "sequential_halving"]
+every_rule = pytest.mark.parametrize("rule", RULES)
+
+
+class Arms(Toy):
+    """The first move picks a coin, which chance flips at the end of a corridor too long to solve."""
+
+    def __init__(self, *biases, scale=1.0):
+        self.biases, self.scale = biases, scale
+
+    def is_chance_node(self):
+        return 0 < len(self.moves) < 30
+
+    def chance_outcomes(self):
+        heads = self.biases[self.moves[0]] if len(self.moves) == 29 else 0.5
+        return [(0, 1 - heads), (1, heads)]
+
+    def current_player(self):
+        return -1 if self.moves else 0
+
+    def legal_actions(self):
+        return list(range(len(self.biases)))
+
+    def is_terminal(self):
+        return len(self.moves) == 30
+
+    def returns(self):
+        return [self.scale * self.moves[-1]]
+
+
+@every_rule
+@settings(max_examples=60)
+@given(
+    turns=st.text("01c", min_size=0, max_size=4),
+    first=st.sampled_from("01"),
+    width=st.integers(2, 3),
+    scale=st.sampled_from([1e-6, 1.0, 1e6]),
+    offset=st.sampled_from([0.0, -50.0]),
+    ending=st.sampled_from([0.0, 0.3]),
+    seed=st.integers(0, 10_000),
+)
+def test_certificates_and_bounds_match_expectiminimax(rule, turns, first, width, scale, offset, ending, seed):
+    state = RandomTree(first + turns, width, seed, scale, offset * scale, ending)
+    exact, slack = exact_moves(state), 1e-9 * scale
+    for objective in (bm.Budget(7), bm.Certificate()):
+        result = tree(state, objective, rule=rule, seed=seed)
+        assert all(move.low - slack <= exact[a] <= move.high + slack for a, move in result.moves.items())
+        assert not result.certified or exact[result.decision] >= max(exact.values()) - slack
+    assert result.certified and result.reason == "certified"
+    assert result.cost <= sum(width**level for level in range(1, len(turns) + 2))  # no node twice
+
+
+@every_rule
+@pytest.mark.parametrize("bounds", [None, (-1, 1)])
+@pytest.mark.parametrize("opening", [(0, 4, 8), (4, 1), (0, 1, 2), (0, 3, 1, 4), (0, 8, 2, 1)])
+def test_tic_tac_toe_is_solved(rule, bounds, opening):
+    state = TicTacToe().after(*opening)
+    exact = exact_moves(state)
+    result = tree(state, bm.Budget(100_000), rule=rule, bounds=bounds, seed=0)
+    assert result.certified and exact[result.decision] == max(exact.values())
+    assert state.moves == opening
+
+
+@every_rule
+@pytest.mark.parametrize("bounds", [None, (-1, 1)])
+def test_a_win_is_taken_and_a_threat_is_blocked_without_a_full_proof(rule, bounds):
+    for seed in range(10):
+        options = {"rule": rule, "bounds": bounds, "seed": seed}
+        assert tree(TicTacToe().after(0, 3, 1, 8), bm.Budget(12), **options).decision == 2
+        assert tree(TicTacToe().after(0, 4, 1), bm.Budget(150), **options).decision == 2
+
+
+def test_declared_bounds_let_a_win_certify_at_once():
+    class Declared(TicTacToe):
+        def get_game(self):
+            return self
+
+        min_utility, max_utility = (lambda self: -1), (lambda self: 1)
+
+    result = tree(Declared().after(0, 3, 1, 4), bm.Certificate())
+    assert (result.decision, result.cost, result.value) == (2, 0, 1)
+
+
+@every_rule
+def test_the_budget_is_spent_exactly_and_bounds_the_evaluations(rule):
+    seen = []
+
+    def evaluator(state):
+        seen.append(state.moves)
+        state.apply_action(state.legal_actions()[0])  # an evaluator may use up its state
+        return [0.1 * len(seen) % 1, 0.0]
+
+    state = TicTacToe()
+    result = tree(state, bm.Budget(50.5), rule=rule, evaluator=evaluator, seed=0)
+    assert (result.cost, result.reason, result.certified, state.moves) == (50, "budget", False, ())
+    assert 40 <= len(seen) == len(set(seen)) <= 50
+    assert sum(move.simulations for move in result.moves.values()) == 50
+    nothing = tree(state, bm.Budget(0), rule=rule)
+    assert nothing.cost == 0 and nothing.decision in range(9) and math.isnan(nothing.value)
+
+
+@every_rule
+@pytest.mark.parametrize("player", [0, 1])
+def test_an_evaluator_is_followed_from_the_movers_side(rule, player):
+    class Evaluator:
+        def evaluate(self, state):
+            return np.array([1, -1]) * (-1) ** player * (1.0 if state.moves[player] == 3 else -0.5)
+
+        def prior(self, state):
+            raise NotImplementedError
+
+    state = RandomTree("01" * 50, 8, 0).after(*[4][:player])
+    for seed in range(10):
+        assert tree(state, bm.Budget(40), rule=rule, evaluator=Evaluator(), seed=seed).decision == 3
+
+
+def test_an_evaluators_policy_orders_the_moves():
+    class Evaluator:
+        evaluate = staticmethod(lambda state: [0.0, 0.0])
+        prior = staticmethod(lambda state: [(a, 0.92 if a == 5 else 0.01) for a in state.legal_actions()])
+
+    result = tree(TicTacToe(), bm.Budget(1), evaluator=Evaluator(), seed=0)
+    assert result.decision == 5 and result.moves[5].simulations == 1
+
+
+@every_rule
+def test_choices_ignore_the_scale_and_origin_of_returns(rule):
+    for seed in range(5):
+        plain, moved = (
+            tree(RandomTree("0c10c10", 3, seed, *units), bm.Budget(60), rule=rule, seed=seed)
+            for units in [(1.0, 0.0), (1024.0, 1e5)]
+        )
+        assert plain.decision == moved.decision
+        assert moved.value == pytest.approx(1024 * plain.value + 1e5)
+
+
+@every_rule
+def test_a_price_stops_easy_positions_early_and_hard_ones_late(rule):
+    def cost(state, price):
+        results = [tree(state, bm.Price(price), rule=rule, seed=seed) for seed in range(8)]
+        assert {result.reason for result in results} == {"price"}
+        return sum(result.cost for result in results)
+
+    easy, hard = Arms(0.05, 0.95, 0.05), Arms(0.5, 0.52, 0.48)
+    assert cost(easy, 1e-4) < cost(hard, 1e-4) / 2
+    assert cost(hard, 1e-2) < cost(hard, 1e-4) / 2
+    assert tree(hard, bm.Price(1e-9, budget=20), rule=rule, seed=0).reason == "budget"
+    assert tree(hard, bm.Price(1), rule=rule, bounds=(0, 1)).cost == 0
+
+
+def test_voc_goes_on_when_no_single_simulation_could_change_the_decision():
+    class Safe(Arms):
+        def is_terminal(self):
+            return self.moves == (0,) or super().is_terminal()
+
+        def returns(self):
+            return [0.6] if self.moves == (0,) else super().returns()
+
+    # After 400 flips the error is 0.02, a tenth of either gap.
+    assert tree(Safe(0, 0.8), bm.Budget(400), seed=0).decision == 1
+    assert tree(Safe(0, 0.4), bm.Budget(400), seed=0).decision == 0
+
+
+def test_voc_beats_uct_on_two_player_trees():
+    gaps = []
+    for seed in range(120):
+        state = RandomTree("01010", 3, seed)
+        exact = exact_moves(state)
+        voc, uct = (exact[tree(state, bm.Budget(25), rule=rule, seed=seed).decision] for rule in RULES[:2])
+        gaps.append(voc - uct)
+    assert np.mean(gaps) > 0
+
+
+def test_sequential_halving_follows_its_schedule():
+    result = tree(Arms(*[0.5] * 8), bm.Budget(96), rule=SequentialHalving(), seed=0)
+    assert sorted(move.simulations for move in result.moves.values()) == [4] * 4 + [12] * 2 + [28] * 2
+
+
+def test_uct_explores_more_at_higher_kappa():
+    worse = [
+        tree(Arms(0.9, 0.1), bm.Budget(200), rule=UCT(k), seed=0).moves[1].simulations for k in (0.1, 20)
+    ]
+    assert 3 * worse[0] < worse[1]
+
+
+@every_rule
+def test_a_seed_repeats_a_search_and_leaves_global_streams_alone(rule):
+    before = random.getstate(), torch.get_rng_state()
+    first, again, other = (tree(TicTacToe(), bm.Budget(80), rule=rule, seed=seed) for seed in (3, 3, 4))
+    assert first == again != other
+    assert random.getstate() == before[0] and torch.equal(torch.get_rng_state(), before[1])
+    assert pickle.loads(pickle.dumps(first)) == first
+
+
+def test_limits(monkeypatch):
+    monkeypatch.setattr(search_module, "UNBUDGETED_LIMIT", 30)
+    result = tree(TicTacToe(), bm.Certificate(), seed=0)
+    assert (result.reason, result.cost, result.certified) == ("limit", 30, False)
+    assert tree(TicTacToe(), bm.Certificate(40), seed=0).reason == "budget"
+    with pytest.raises(bm.LimitError, match="limit of 5,000,000"):
+        tree(TicTacToe(), bm.Budget(1e9))
+    monkeypatch.setattr(game_module, "MAX_ROLLOUT_MOVES", 10)
+    with pytest.raises(bm.LimitError, match="rollout"):
+        tree(Arms(0.5, 0.5), bm.Budget(1))
+
+
+def variant(base, **methods):
+    return type("Variant", (base,), methods)
+
+
+@pytest.mark.parametrize(
+    ("state", "options", "message"),
+    [
+        (3, {}, "lacks clone"),
+        (TicTacToe().after(0, 3, 1, 4, 2), {}, "terminal"),
+        (Arms(0.5).after(0), {}, "chance node"),
+        (TicTacToe(), {"rule": "minimax"}, "rule must be"),
+        (TicTacToe(), {"rule": UCT}, "rule must be"),
+        (TicTacToe(), {"bounds": (1, 0)}, "bounds must be"),
+        (TicTacToe(), {"bounds": (0, 0.5)}, "outside the bounds"),
+        (TicTacToe(), {"evaluator": 3}, "evaluator must be"),
+        (TicTacToe(), {"evaluator": lambda state: [math.nan, 0]}, "finite return"),
+        (TicTacToe(), {"evaluator": lambda state: None}, "two players"),
+        (TicTacToe(), {"evaluator": lambda state: 0.5}, "two players"),
+        (TicTacToe(), {"evaluator": lambda state: [0, 0, 0]}, "3 values"),
+        (variant(TicTacToe, clone=lambda self: self)(), {}, "independent copy"),
+        (variant(TicTacToe, current_player=lambda self: -2)(), {}, "take turns"),
+        (variant(TicTacToe, returns=lambda self: [len(self.moves), 0])(), {}, "constant sum"),
+        (variant(TicTacToe, is_terminal=lambda self: False)(), {}, "no legal actions"),
+        (variant(Arms, chance_outcomes=lambda self: [(0, 0.5)])(0.5, 0.5), {}, "sum to 1"),
+    ],
+)
+def test_bad_input_names_its_cause(state, options, message):
+    with pytest.raises(bm.BayesmetaError, match=message):
+        tree(state, bm.Budget(50), seed=0, **options)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: UCT(-1), lambda: TreePrior(step=0), lambda: TreeVOC(3), lambda: BayesUCT(lambda: 1.0)]
+)
+def test_bad_rules_are_refused_when_made(make):
+    with pytest.raises(bm.BayesmetaError):
+        make()
+
+
+def test_a_users_pyro_prior_is_matched_and_used():
+    def prior():
+        return {
+            "step": pyro.sample("step", dist.Uniform(-1.0, 1.0)),
+            "shared": 0.0,
+            "residual": pyro.sample("residual", dist.Normal(0.0, 0.1)),
+            "noise": pyro.sample("noise", dist.Normal(0.0, 0.5)),
+        }
+
+    with pyro.poutine.trace() as outer:
+        rule = TreeVOC(prior)
+    assert not outer.trace.nodes
+    expected = {"step": 3**-0.5, "shared": 0.0, "residual": 0.1, "noise": 0.5}
+    assert vars(rule.moments) == pytest.approx(expected, rel=4 / math.sqrt(2 * 2000))
+    custom, default = (tree(TicTacToe(), bm.Budget(60), rule=r, seed=0) for r in (rule, None))
+    assert custom.moves != default.moves
+    assert set(pyro.poutine.trace(TreePrior()).get_trace().stochastic_nodes) == set(expected)
+
+
+def test_fit_recovers_known_scales():
+    rng = random.Random(0)
+    states = [RandomTree("00", 4, seed) for seed in range(200)]
+    solved = [(s, {a: s.after(a).returns()[0] + rng.gauss(0, 0.5) for a in range(4)}) for s in states]
+    fitted = TreePrior.fit(solved, evaluator=lambda state: state.returns()[0] + rng.gauss(0, 2), seed=0)
+    unit = math.sqrt(4 + 0.75)  # the noise, and four unit steps about their own mean
+    # 600 degrees of freedom give each deviation an error of 3 to 5%.
+    expected = {"step": 1 / unit, "shared": 0, "residual": 0.5 / unit, "noise": 2 / unit}
+    assert vars(fitted) == pytest.approx(expected, rel=0.18)
+    with pytest.raises(bm.ArgumentError, match="solved"):
+        TreePrior.fit([])
+
+
+def test_fit_finds_that_a_cell_has_a_worth_wherever_it_is_played():
+    states = [TicTacToe().after(*random.Random(seed).sample(range(9), 3)) for seed in range(30)]
+    assert TreePrior.fit([(state, exact_moves(state)) for state in states], seed=0).shared > 0.1
+
+
+def test_move_effects_tell_repeats_and_players_apart():
+    effects = MoveEffects(prior_weight=1.0)
+    effects.learn([], 0.0)
+    effects.learn([("drop", 1), ("drop", -1)], 2.0)  # 1 above the average
+    assert [effects.effect("drop", repeat) for repeat in range(3)] == [0.5, -0.5, 0.0]
+
+
+def test_gaussian_algebra_matches_sampling():
+    draws = np.random.default_rng(0).normal([0.3, 0.0], [0.5, 1.0], (200_000, 2))
+    chances, variance = maximum([0.3, 0.0], [0.25, 1.0])
+    tolerance = 4 / math.sqrt(len(draws))
+    assert chances == pytest.approx(np.bincount(draws.argmax(1)) / len(draws), abs=tolerance)
+    assert variance == pytest.approx(draws.max(1).var(), abs=tolerance)
+    assert expected_excess(0.4, 1.0) == pytest.approx(np.maximum(draws[:, 1] - 0.4, 0).mean(), abs=tolerance)
+
+
+@every_rule
+def test_the_picture_gives_each_root_move_its_share(rule):
+    result = tree(RandomTree("0c1010", 3, 0), bm.Budget(90), rule=rule, seed=0)
+    ax = result.plot()
+    top = sorted((box.get_x(), box.get_width()) for box in ax.patches if box.get_y() < 1)
+    assert [width for _, width in top] == [move.simulations for move in result.moves.values()]
+
+
+def test_brute_force_knows_tic_tac_toe():
+    assert exact_value(TicTacToe().after(4, 1), 0) == 1 and exact_value(TicTacToe().after(4, 0), 0) == 0
