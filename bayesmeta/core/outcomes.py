@@ -101,9 +101,12 @@ class Layout:
         }
         return named.get(None, named or None)
 
-    def restore(self, flat: torch.Tensor) -> Any:
+    def restore(self, flat: torch.Tensor | list[float]) -> Any:
         """One vector as a stored outcome."""
-        return plain(self.unflatten(flat))
+        if len(self.parts) == 1 and (part := self.parts[0]).name is None and not part.shape:
+            kind = float if part.dtype.is_floating_point else bool if part.dtype == torch.bool else int
+            return kind(flat[0])
+        return plain(self.unflatten(torch.as_tensor(flat, dtype=torch.float64)))
 
     def __str__(self) -> str:
         forms = {p.name: f"an array of shape {p.shape}" if p.shape else "a number" for p in self.parts}

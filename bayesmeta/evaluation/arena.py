@@ -1,0 +1,160 @@
+"""One batch of one policy's episodes: hands it outcomes from the true worlds, and keeps the score."""
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.errors import HistoryError, PolicyError
+from ..core.history import History, Label
+from ..core.objectives import Certificate, Objective
+from ..core.seeds import derive
+from ..episodes import HALT, play
+from ..inference.batched.base import padded
+from ..inference.batched.state import State
+from ..inference.belief import Belief
+from ..planning.backups import Backups
+from ..planning.solver import bounds
+from ..policy import Policy
+from .truth import Truth
+
+
+class Arena:
+    """The `Nature` of an evaluation, for the true worlds numbered `worlds`.
+
+    With `optimum`, each choice's shortfall from the optimal one is summed into the episode's `gap`.
+    """
+
+    def __init__(
+        self,
+        belief: Belief,
+        objective: Objective,
+        truth: Truth,
+        worlds: Tensor,
+        optimum: Backups | None,
+        seed: int,
+    ) -> None:
+        self.belief, self.objective, self.truth, self.worlds = belief, objective, truth, worlds
+        self.optimum, self.seed = optimum, seed
+        self.foreign = truth.problem is not belief.problem
+        self.runs = worlds.new_zeros(len(worlds), 1)
+        self.cost, self.gap = (torch.zeros_like(worlds, dtype=torch.float64) for _ in range(2))
+        self.certified = torch.zeros_like(worlds, dtype=torch.bool)
+        self.decisions: list[Any] = [None] * len(worlds)
+        self.choices = 0
+
+    def run(self, root: State, policy: Policy, max_steps: int) -> dict[str, np.ndarray]:
+        """Play the episodes, and return their columns."""
+        if policy.follows_histories or self.truth.problem.kernel_reads_history or not root.beliefs.exact:
+            root = root.following_histories()
+        self.rules, start = root.rules, root.repeated(0 * self.worlds)
+        self.policy = policy.begin(start)
+        play(start, self.objective, self._choose, self, max_steps)
+        loss, cost = np.array(self.truth.losses(self.worlds, self.decisions)), self.cost.cpu().numpy()
+        total, certified = self.objective.total(loss, cost), self.certified.cpu().numpy()
+        if isinstance(self.objective, Certificate):
+            total = np.where(certified, total, np.inf)
+        steps = self.runs.sum(-1).cpu().numpy()
+        columns = {"loss": loss, "cost": cost, "total": total, "steps": steps, "certified": certified}
+        return columns if self.optimum is None else columns | {"gap": self.gap.cpu().numpy()}
+
+    def _choose(self, state: State) -> Tensor:
+        self.choices += 1
+        slots = self.policy.choose(state, self.objective, derive(self.seed, self.choices))
+        certify = isinstance(self.objective, Certificate)
+        if certify and ((slots == HALT) & state.open.any(-1)).any():
+            raise PolicyError("Under Certificate a policy may not stop before belief.certifies is true.")
+        if self.optimum is not None:
+            distinct, places = state.distinct()
+            values = bounds(self.optimum, distinct)[0][places]
+            values = padded(values, max(values.shape[1], state.open.shape[1]) + 1)
+            values[:, state.open.shape[1] :] = -torch.inf
+            values[:, HALT] = -torch.inf if certify else 0
+            shortfall = values.amax(-1) - values.gather(1, slots[:, None] % values.shape[1])[:, 0]
+            self.gap[state.ids] += shortfall.nan_to_num(0, torch.inf)
+        return slots
+
+    def respond(self, state: State, slots: Tensor) -> list[State]:
+        numbers, options = state.at(state.menu.labels, slots), state.at(state.menu.options, slots)
+        if state.rules is not self.rules:
+            numbers = numbers.new_tensor([self.rules.number(c) for c in state.rules.labels])[numbers]
+        self.runs = padded(self.runs, len(self.rules.labels))
+        runs = self.runs[state.ids, numbers]
+        self.runs[state.ids, numbers] = runs + 1
+        self.cost[state.ids] += state.at(state.menu.costs, slots)
+        outcomes = self._outcomes(state, numbers, runs)
+        if self.foreign:
+            outcomes = self._translated(state, numbers, options, outcomes)
+        self.policy.observe(state.ids, numbers, outcomes)
+        after = state.updated(slots, outcomes)
+        if (
+            state.beliefs.exact
+            and not self.foreign
+            or (admitted := state.beliefs.admits(options, outcomes)).all()
+        ):
+            return [after]
+        if state.beliefs.exact:
+            row = int((~admitted).nonzero()[0, 0])
+            raise HistoryError(
+                f"In the true world computation {self.rules.labels[int(numbers[row])]!r} showed "
+                f"{state.beliefs.layout(int(options[row])).restore(outcomes[row])!r}, which the problem's own "
+                "model holds impossible. Give that outcome some probability in the model."
+            )
+        lone = [self._inferred_afresh(after.take(row)) for row in (~admitted).nonzero()]
+        return lone + [after.take(admitted.nonzero()[:, 0])] * bool(admitted.any())
+
+    def _outcomes(self, state: State, numbers: Tensor, runs: Tensor) -> Tensor:
+        worlds, labels = self.worlds[state.ids], self.rules.labels
+        if not self.truth.problem.kernel_reads_history:
+            return self.truth.outcomes(worlds, labels, numbers, runs)
+        histories, alike = state.histories, defaultdict(list)
+        for row, number in enumerate(numbers.tolist()):
+            alike[id(histories[row]), number].append(row)
+        outcomes = state.budget.new_zeros(len(state), 1)
+        for (_, number), rows in alike.items():
+            shown = self.truth.outcomes_after(
+                worlds[rows], labels[number], int(runs[rows[0]]), histories[rows[0]]
+            )
+            outcomes = padded(outcomes, max(outcomes.shape[1], shown.shape[1]))
+            outcomes[rows, : shown.shape[1]] = shown
+        return outcomes
+
+    def _translated(self, state: State, numbers: Tensor, options: Tensor, outcomes: Tensor) -> Tensor:
+        """Outcomes of another problem's kernels, in the layout of this one's."""
+        varying = self.truth.problem.kernel_reads_history
+        pairs: Any = zip(numbers.tolist(), options.tolist(), strict=True)
+        groups: dict[tuple[Label, int, History], list[int]] = defaultdict(list)
+        histories = state.histories if varying else None
+        for row, (number, option) in enumerate(pairs):
+            groups[number, option, histories[row] if histories else None].append(row)  # type: ignore[index]
+        for (number, option, history), rows in groups.items():
+            theirs, ours = (
+                self.truth.program.layout(self.rules.labels[number], history or History()),
+                state.beliefs.layout(option),
+            )
+            if [(p.name, p.shape) for p in theirs.parts] != [(p.name, p.shape) for p in ours.parts]:
+                flat = [ours.flatten(theirs.restore(outcome)) for outcome in outcomes[rows]]
+                outcomes[rows, : ours.width] = outcomes.new_tensor(flat)
+        return outcomes
+
+    def _inferred_afresh(self, state: State) -> State:
+        """A single episode whose particles no longer cover its posterior, on new ones."""
+        root = self.belief.at(state.histories[0]).plan(float(state.budget), State.following_histories)
+        return replace(root, ids=state.ids)
+
+    def settle(self, state: State) -> None:
+        self.certified[state.ids] = state.certified()
+        decisions = self.policy.verdicts(state)
+        for episode, decision in zip(state.ids.tolist(), decisions, strict=True):
+            self.decisions[episode] = decision
+        if (
+            self.optimum is not None
+            and not state.beliefs.logarithmic
+            and not isinstance(self.objective, Certificate)
+        ):
+            best, columns = state.best(), {decision: n for n, decision in enumerate(state.beliefs.decisions)}
+            taken = state.ids.new_tensor([columns[decision] for decision in decisions])
+            self.gap[state.ids] += best - state.means.gather(1, taken[:, None])[:, 0]

@@ -1,0 +1,133 @@
+"""Plays a user's own policy, a callable `(belief, objective)`, inside the batched loop."""
+
+import math
+import numbers
+import random
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import seeds
+from ..core.actions import STOP, Stop
+from ..core.arguments import brief
+from ..core.errors import BayesmetaError, PolicyError
+from ..core.history import Label, label
+from ..core.losses import LogLoss
+from ..core.objectives import Objective
+from ..episodes import HALT
+from ..inference.batched.state import State
+from ..inference.belief import Belief
+from ..policy import Policy
+from ..program.sandbox import seeded
+
+
+def resolved(answer: Any, rng: random.Random) -> Any:
+    """A policy's answer as STOP, a `Stop` or a label, drawn from it first if it is a dict of probabilities."""
+    if isinstance(answer, Mapping):
+        try:
+            weights = [float(weight) for weight in answer.values()]
+        except (TypeError, ValueError):
+            weights = [math.nan]
+        if not all(weight >= 0 for weight in weights) or not math.isclose(sum(weights), 1, abs_tol=1e-5):
+            raise PolicyError(
+                f"A policy's probabilities must be at least 0 and sum to 1, not {brief(answer)}."
+            )
+        answer = rng.choices(list(answer), weights)[0]
+    if not isinstance(answer, Hashable) and not hasattr(answer, "tolist") and not isinstance(answer, list):
+        raise PolicyError(
+            f"A policy returned {brief(answer)}, which is not a computation, STOP or Stop(decision)."
+        )
+    return answer if answer is STOP or isinstance(answer, Stop) else label(answer)
+
+
+def checked_decision(belief: Belief, decision: Any) -> Any:
+    """The decision in a `Stop`, which must be open at the belief's history."""
+    problem = belief.problem
+    if isinstance(problem.loss, LogLoss):
+        values = decision.values() if isinstance(decision, Mapping) else [math.nan]
+        if not all(isinstance(p, numbers.Real) and p >= 0 for p in values) or abs(sum(values) - 1) > 1e-5:  # type: ignore[operator]
+            raise PolicyError(f"Under LogLoss a decision is a dict of probabilities, not {brief(decision)}.")
+        return decision
+    if problem.decisions is not None and label(decision) not in (
+        open_ := problem.decisions_at(belief.history)
+    ):
+        raise PolicyError(
+            f"A policy stopped with {decision!r}, which is not among the decisions {brief(open_)}."
+        )
+    return label(decision)
+
+
+class Custom(Policy):
+    """Asks `function` once for each episode and step. Its beliefs do inference only if it looks at them."""
+
+    batch_size = 64
+    follows_histories = True
+
+    def __init__(self, function: Callable[[Belief, Objective], Any], root: Belief) -> None:
+        self._function, self._root = function, root
+        self._beliefs: dict[int, Belief] = {}
+        self._decisions: dict[int, Any] = {}
+
+    def begin(self, start: State) -> Policy:
+        return Custom(self._function, self._root)
+
+    def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
+        shared: dict[int, Belief] = {id(self._root.history): self._root}
+        labels = state.menu.labels.expand(len(state), -1).tolist()
+        rows = zip(
+            state.ids.tolist(),
+            state.histories,
+            state.budget.tolist(),
+            state.open.tolist(),
+            labels,
+            strict=True,
+        )
+        slots, rng = [], random.Random(seed)
+        with seeded(seed), seeds.ambient(seed):
+            for episode, history, budget, open_, numbers_ in rows:
+                if id(history) not in shared:
+                    shared[id(history)] = self._beliefs.get(episode, self._root).at(history)
+                belief = self._beliefs[episode] = shared[id(history)]
+                playable = {state.rules.labels[n]: slot for slot, n in enumerate(numbers_) if open_[slot]}
+                slots.append(self._ask(episode, belief, objective.with_budget(budget), playable, rng))
+        return torch.tensor(slots, device=state.ids.device)
+
+    def _ask(
+        self,
+        episode: int,
+        belief: Belief,
+        objective: Objective,
+        playable: dict[Label, int],
+        rng: random.Random,
+    ) -> int:
+        try:
+            answer = resolved(self._function(belief, objective), rng)
+        except (LookupError, ValueError, ArithmeticError, StopIteration) as error:
+            # With nothing left to run, a policy is asked only in case it wants its own decision. One that
+            # trips over the empty choice has none.
+            if playable or (
+                isinstance(error, BayesmetaError) and belief.available and not isinstance(error, PolicyError)
+            ):
+                raise
+            return HALT
+        if isinstance(answer, Stop):
+            self._decisions[episode] = checked_decision(belief, answer.decision)
+        if answer is STOP or isinstance(answer, Stop) or not playable:
+            return HALT
+        if answer not in playable:
+            why = (
+                f"costs more than the {objective.budget:g} left"
+                if answer in belief.available
+                else "is not available"
+            )
+            raise PolicyError(
+                f"At step {len(belief.history)} a policy chose {brief(answer)}, which {why}. It can choose among "
+                f"{brief(list(playable))}, or return bm.STOP."
+            )
+        return playable[answer]
+
+    def verdicts(self, state: State) -> list[Label]:
+        defaults = zip(state.ids.tolist(), state.decisions(), strict=True)
+        return [self._decisions.get(episode, decision) for episode, decision in defaults]

@@ -1,0 +1,168 @@
+"""`evaluate`: checks its arguments, runs the tasks here or on an executor, and gathers the episodes."""
+
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Executor, as_completed
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from ..core import arguments, seeds
+from ..core.errors import ArgumentError
+from ..core.history import History, Step
+from ..core.objectives import Objective, check_objective
+from ..core.problem import Problem
+from ..episodes import MAX_STEPS
+from ..inference.belief import Belief
+from ..planning.solver import Solution
+from .result import Evaluation
+from .run import Report, Run, Task
+
+MAX_EPISODES = 10_000_000
+
+
+def evaluate(
+    problem: Problem,
+    policies: Mapping[Any, Callable[[Belief, Objective], Any]],
+    objective: Objective,
+    *,
+    episodes: int,
+    history: Iterable[Step] = (),
+    seed: int | None = None,
+    world: Problem | None = None,
+    inference: Mapping[str, Any] | None = None,
+    executor: Executor | None = None,
+    device: Any = None,
+    solution: Solution | None = None,
+    max_steps: int = MAX_STEPS,
+    progress: bool | None = None,
+) -> Evaluation:
+    """Play each policy in the same simulated worlds, with the same noise in the k-th run of each computation.
+
+    Args:
+        policies: A mapping from names to policies.
+        episodes: How many worlds to draw from the posterior at `history`.
+        world: Another `Problem` that generates the truth, outcomes and loss, to test a model that is wrong.
+        inference: Options of `infer`, for the policies' beliefs.
+        executor: Spreads the episodes over its workers. A seed gives the same episodes with any, or none.
+        solution: From `solve` with the same problem and objective. Adds each episode's `gap`, the sum of its
+            choices' exact disadvantages, whose mean is the policy's distance from the optimum.
+        max_steps: An episode that runs longer raises a `LimitError`.
+        progress: Whether to show a bar; by default only in a terminal or notebook.
+
+    An interrupt returns the finished episodes, with a warning. Any other exception carries them as `evaluation`.
+    """
+    arguments.instance("problem", problem, Problem)
+    check_objective(objective)
+    _check_policies(policies)
+    options = _inference_options(inference, device)
+    if world is not None:
+        arguments.instance("world", world, Problem)
+    if executor is not None and not callable(getattr(executor, "submit", None)):
+        raise ArgumentError(
+            f"executor must be a concurrent.futures.Executor, not {arguments.brief(executor)}."
+        )
+    episodes, max_steps = (
+        arguments.count("episodes", episodes, most=MAX_EPISODES),
+        arguments.count("max_steps", max_steps),
+    )
+    run = Run(
+        problem,
+        dict(policies),
+        objective,
+        episodes,
+        History(history),
+        world,
+        options,
+        solution,
+        max_steps,
+        seeds.resolve(seed),
+    )
+    if solution is not None:
+        _check_solution(solution, run)
+    tasks, reports = run.tasks(), {}
+    shown = sys.stderr.isatty() or "ipykernel" in sys.modules if progress is None else progress
+    bar = tqdm(
+        total=episodes * len(policies),
+        unit="episode",
+        disable=not shown,
+        leave=False,
+        delay=0 if progress else 2,
+    )
+    try:
+        with bar, closing(_played(run, tasks, executor)) as played:  # type: ignore[type-var]
+            for task, report in played:
+                reports[task] = report
+                bar.update(task.stop - task.start)
+    except KeyboardInterrupt:
+        if not reports:
+            raise
+        warnings.warn("Interrupted: the evaluation holds only the episodes that had finished.", stacklevel=2)
+    except Exception as error:
+        if reports:
+            vars(error)["evaluation"] = _gathered(run, reports, False)
+        raise
+    return _gathered(run, reports, len(reports) == len(tasks))
+
+
+def _check_policies(policies: Any) -> None:
+    if not isinstance(policies, Mapping) or not policies:
+        raise ArgumentError(
+            f"policies must map names to policies, such as {{'mine': policy}}, not {arguments.brief(policies)}."
+        )
+    for name, policy in policies.items():
+        if isinstance(policy, type) or not callable(policy):
+            hint = f"; did you mean {policy.__name__}()?" if isinstance(policy, type) else "."
+            raise ArgumentError(f"Policy {name!r} must be callable as policy(belief, objective){hint}")
+
+
+def _inference_options(inference: Any, device: Any) -> dict[str, Any]:
+    known = ("method", "particles", "seed", "device")
+    if inference is not None and (not isinstance(inference, Mapping) or not set(inference) <= set(known)):
+        raise ArgumentError(
+            f"inference must be a dict with keys among {known}, not {arguments.brief(inference)}."
+        )
+    return dict(inference or {}) | ({} if device is None else {"device": device})
+
+
+def _check_solution(solution: Solution, run: Run) -> None:
+    arguments.instance("solution", solution, Solution)
+    if solution.belief.problem is not run.problem or solution.objective != run.objective:
+        raise ArgumentError("solution must come from solve() with the same problem and objective.")
+    if run.world is not None or run.belief.method != "exact":
+        raise ArgumentError("A gap to the solution needs the problem's own worlds and exact inference.")
+
+
+def _played(run: Run, tasks: list[Task], executor: Executor | None) -> Iterator[tuple[Task, Report]]:
+    if executor is None:
+        yield from ((task, run.play(task)) for task in tasks)
+        return
+    futures = {}
+    try:
+        for task in tasks:
+            futures[executor.submit(Run.play, run, task)] = task
+        yield from ((futures[future], future.result()) for future in as_completed(futures))
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def _gathered(run: Run, reports: dict[Task, Report], complete: bool) -> Evaluation:
+    import pandas as pd
+
+    places = {name: place for place, name in enumerate(run.policies)}
+    tasks = sorted(reports, key=lambda task: (places[task.policy], task.start))
+    columns: dict[str, Any] = {
+        "policy": [task.policy for task in tasks for _ in range(task.start, task.stop)],
+        "episode": np.concatenate([np.arange(task.start, task.stop) for task in tasks]),
+    }
+    columns |= {
+        name: np.concatenate([reports[t].columns[name] for t in tasks]) for name in reports[tasks[0]].columns
+    }
+    seconds = {
+        name: sum(reports[task].seconds for task in tasks if task.policy == name) for name in run.policies
+    }
+    return Evaluation(pd.DataFrame(columns), run.objective, seconds, complete)

@@ -1,0 +1,94 @@
+"""The episodes of an evaluation, and paired comparisons of its policies."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..core.arguments import brief
+from ..core.errors import ArgumentError
+from ..core.estimates import Estimate
+from ..core.objectives import Objective
+from ..core.plotting import interval_plot
+from ..inference.export import inference_data
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def _mean(values: Any) -> Estimate:
+    values = np.asarray(values, dtype=np.float64)
+    with np.errstate(invalid="ignore"):
+        error = values.std(ddof=1) / math.sqrt(len(values)) if len(values) > 1 else math.inf
+        return Estimate(
+            float(values.mean()) if len(values) else math.nan, math.inf if math.isnan(error) else float(error)
+        )
+
+
+class Evaluation:
+    """What `evaluate` found.
+
+    Attributes:
+        episodes: A row for each policy and episode. `loss` is realised in the true world; `total` is what the
+            objective minimises, and is infinite for a certificate that the budget cut short.
+        objective: The objective that the policies were given.
+        seconds: The CPU time that each policy's episodes took.
+        complete: False if the run was interrupted, so that only its finished episodes are here.
+    """
+
+    def __init__(
+        self, episodes: "pd.DataFrame", objective: Objective, seconds: Mapping[Any, float], complete: bool
+    ) -> None:
+        self.episodes, self.objective, self.seconds, self.complete = (
+            episodes,
+            objective,
+            dict(seconds),
+            complete,
+        )
+
+    def _of(self, policy: Any) -> "pd.DataFrame":
+        if policy not in self.seconds:
+            raise ArgumentError(f"No policy is named {policy!r}; the names are {brief(list(self.seconds))}.")
+        return self.episodes[[name == policy for name in self.episodes["policy"]] or slice(0)].set_index(
+            "episode"
+        )
+
+    def summary(self) -> "pd.DataFrame":
+        """Means by policy. `stderr` is that of `total`; to compare two policies use `compare`, which pairs."""
+        import pandas as pd
+
+        rows = []
+        for own in map(self._of, self.seconds):
+            total = _mean(own["total"])
+            row = {"total": total.value, "stderr": total.stderr}
+            row |= {column: _mean(own[column]).value for column in ("loss", "cost", "steps", "certified")}
+            if "gap" in own:
+                row |= {"gap": _mean(own["gap"]).value, "gap_stderr": _mean(own["gap"]).stderr}
+            rows.append(row | {"episodes": len(own)})
+        return pd.DataFrame(rows, pd.Index(list(self.seconds), name="policy", tupleize_cols=False))
+
+    def compare(self, a: Any, b: Any) -> Estimate:
+        """Policy `a`'s total minus `b`'s, over the same worlds. Negative means that `a` is better."""
+        first, second = self._of(a)["total"].align(self._of(b)["total"], join="inner")
+        return _mean((first - second).where(first != second, 0.0))
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw each policy's mean total, and return the Matplotlib axes."""
+        summary = self.summary()
+        labels = ("mean total, lower is better", "policy")
+        best = min(summary.index, key=summary["total"].to_dict().get)  # type: ignore[arg-type]
+        return interval_plot(
+            list(summary.index), list(summary["total"]), list(summary["stderr"]), best, labels, ax
+        )
+
+    def to_arviz(self) -> Any:
+        """The episodes as draws in a `posterior` group, with a `policy` dimension."""
+        frames = [self._of(policy).drop(columns="policy") for policy in self.seconds]
+        shared = sorted(set.intersection(*(set(frame.index) for frame in frames)))
+        draws = {c: np.stack([f.loc[shared, c].to_numpy(float) for f in frames], -1)[None] for c in frames[0]}
+        coords = {"policy": [str(policy) for policy in self.seconds]}
+        return inference_data({"posterior": draws}, dims=dict.fromkeys(draws, ["policy"]), coords=coords)
+
+    def __repr__(self) -> str:
+        return self.summary().to_string()

@@ -1,0 +1,158 @@
+"""An evaluation as independent tasks, whose results don't depend on where or in what order they run."""
+
+import math
+import pickle
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+
+from ..core.history import History
+from ..core.objectives import Objective
+from ..core.problem import Problem
+from ..core.seeds import derive
+from ..inference.batched.state import State
+from ..inference.belief import Belief, infer
+from ..planning.certificates import check_certifiable
+from ..planning.solver import Solution
+from ..policy import Policy
+from .arena import Arena
+from .custom import Custom
+from .truth import Truth
+
+# The simulated outcomes that one block of worlds may hold.
+BANK_NUMBERS = 2**25
+
+
+class Task(NamedTuple):
+    """Episodes `start` to `stop` of one policy."""
+
+    start: int
+    stop: int
+    policy: Any
+
+
+class Report(NamedTuple):
+    columns: dict[str, np.ndarray]
+    seconds: float  # of CPU time
+
+
+@dataclass
+class Run:
+    """Everything that an evaluation's tasks share. Each process that runs them builds its own caches."""
+
+    problem: Problem
+    policies: Mapping[Any, Any]
+    objective: Objective
+    episodes: int
+    history: History
+    world: Problem | None
+    inference: Mapping[str, Any]
+    solution: Solution | None
+    max_steps: int
+    seed: int
+    name: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def __post_init__(self) -> None:
+        self._prepared: dict[Any, Policy] = {}
+        self._lock = threading.RLock()
+        self._truth = lru_cache(2)(self._new_truth)
+
+    def __reduce__(self) -> Any:
+        return _resident, (self._pickled,)
+
+    @cached_property
+    def _pickled(self) -> bytes:
+        # Cloudpickle carries closures and notebook functions, which the standard pickler can't.
+        return cloudpickle.dumps([getattr(self, item.name) for item in fields(self)])
+
+    @cached_property
+    def belief(self) -> Belief:
+        return infer(self.problem, self.history, **{"seed": derive(self.seed, "belief"), **self.inference})
+
+    @cached_property
+    def _true_belief(self) -> Belief:
+        """True worlds must not be the policy's own particles, nor share an approximate method's bias."""
+        options = {"seed": derive(self.seed, "truth"), "device": self.belief.program.device}
+        return infer(self.world or self.problem, self.history, **options)  # type: ignore[arg-type]
+
+    @cached_property
+    def block(self) -> int:
+        """How many episodes have their worlds drawn, and can be played, together."""
+
+        def size(root: State) -> int:
+            check_certifiable(root, self.objective)
+            offered, cheapest = root.open.shape[1], root.rules.cheapest
+            steps = min(
+                self.objective.budget / cheapest if cheapest else math.inf,
+                200 if self.objective.price else 1e4,
+            )
+            scale = 1 if root.ids.device.type == "cpu" else 16
+            most = BANK_NUMBERS / (offered * (max(8, steps) if self.problem.repeat else 1))
+            most = min(most, 2**23 / root.beliefs.footprint(offered)[0], 2_048 if root.rules.static else 256)
+            return 2 ** int(math.log2(max(16, scale * most)))
+
+        return min(self.episodes, self.belief.plan(self.objective.budget, size))
+
+    def tasks(self) -> list[Task]:
+        """All tasks, earliest episodes first, so that an interrupted run can still be compared in pairs."""
+        tasks = [task for name in self.policies for task in self._tasks_of(name)]
+        return sorted(tasks, key=lambda task: task.start)
+
+    def _tasks_of(self, name: Any) -> Iterator[Task]:
+        policy, start = self.policies[name], 0
+        own = not isinstance(policy, Policy)
+        most = (Custom if own else policy).batch_size * (
+            1 if self.belief.program.device.type == "cpu" else 16
+        )
+        while start < self.episodes:
+            # A user's policy starts with single episodes, so that a fault in it shows at once.
+            size = min(most, max(1, start)) if own else most
+            stop = min(start + size, (start // self.block + 1) * self.block, self.episodes)
+            yield Task(start, stop, name)
+            start = stop
+
+    def _new_truth(self, block: int) -> Truth:
+        return Truth(self._true_belief, self.block, derive(self.seed, "worlds", block))
+
+    def _policy(self, name: Any, root: State) -> Policy:
+        policy, key = self.policies[name], (name, type(root.beliefs))
+        if not isinstance(policy, Policy):
+            return Custom(policy, self.belief)
+        with self._lock:
+            if key not in self._prepared:
+                # On a root of its own, so that no task's result depends on whether it came first.
+                prepare = lambda own: policy.prepared(own, self.objective, derive(self.seed, "prepare"))
+                self._prepared[key] = self.belief.plan(self.objective.budget, prepare)
+            return self._prepared[key]
+
+    def play(self, task: Task) -> Report:
+        started, (block, first) = time.process_time(), divmod(task.start, self.block)
+        worlds = torch.arange(first, first + task.stop - task.start, device=self.belief.program.device)
+
+        def work(root: State) -> dict[str, np.ndarray]:
+            optimum = self.solution.backups_from(root) if self.solution else None
+            arena = Arena(
+                self.belief,
+                self.objective,
+                self._truth(block),
+                worlds,
+                optimum,
+                derive(self.seed, task.start),
+            )
+            return arena.run(root, self._policy(task.policy, root), self.max_steps)
+
+        return Report(self.belief.plan(self.objective.budget, work), time.process_time() - started)
+
+
+@lru_cache(1)
+def _resident(pickled: bytes) -> Run:
+    """The run in this process, so that a worker analyses the problem once and not for each task."""
+    return Run(*pickle.loads(pickled))

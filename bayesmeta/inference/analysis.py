@@ -1,0 +1,92 @@
+"""Chooses how to do inference for a problem, and remembers what it learned about the program."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ..core.arguments import brief
+from ..core.errors import ArgumentError, InferenceError
+from ..core.history import History
+from ..core.problem import Problem
+from ..program.runner import Program
+from ..program.structure.finder import Structure
+from ..program.structure.tracing import Unstructured
+from .conjugate import ConjugatePosterior
+from .engines import fit_nuts, fit_svi
+from .enumeration import EnumeratedPosterior
+from .population import Posterior
+from .smc import fit_smc
+
+MAX_ENUMERATED = 2**20
+METHODS = ("auto", "exact", "smc", "nuts", "svi")
+
+
+class Analysis:
+    """One problem's program on one device. The problem's functions must not change once it is used."""
+
+    def __init__(self, problem: Problem, device: torch.device) -> None:
+        self.problem, self.program = problem, Program(problem, device)
+
+    @staticmethod
+    def of(problem: Problem, device: Any) -> "Analysis":
+        try:
+            device = torch.device("cpu" if device is None else device)
+        except (RuntimeError, TypeError):
+            raise ArgumentError(f"device must be such as 'cpu' or 'cuda', not {brief(device)}.") from None
+        if device.type != "cpu":
+            if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
+                raise ArgumentError(f"device {str(device)!r} is not available: use 'cpu' or a CUDA device.")
+            device = torch.device("cuda", device.index or 0)
+        known = vars(problem).setdefault("_analyses", {})
+        if device not in known:
+            known[device] = Analysis(problem, device)
+        return known[device]
+
+    @cached_property
+    def _conjugate(self) -> ConjugatePosterior | str:
+        try:
+            return ConjugatePosterior.from_prior(self.program, Structure(self.problem))
+        except Unstructured as reason:
+            return str(reason)
+
+    @cached_property
+    def _enumerated(self) -> EnumeratedPosterior | None:
+        return EnumeratedPosterior.from_prior(self.program, MAX_ENUMERATED)
+
+    def fit(self, history: History, method: str, particles: int | None, seed: int) -> tuple[Posterior, str]:
+        """The posterior at `history`, and why it is of that kind."""
+        if method not in ("auto", "exact"):
+            fit = {"smc": fit_smc, "nuts": fit_nuts, "svi": fit_svi}[method]
+            return fit(self.program, history, particles, seed), f"method={method!r} was asked for"
+        try:
+            return self._closed_form(history), "the prior is conjugate to the kernels"
+        except Unstructured as error:
+            reason = str(error)
+        if self._enumerated is not None:
+            return self._enumerated.conditioned(history, seed), "the world takes finitely many values"
+        if method == "exact":
+            raise InferenceError(
+                f"No exact method applies: {reason}; and the world is continuous or has more than "
+                f"{MAX_ENUMERATED:,} values. Use method='auto' or 'smc'."
+            )
+        return fit_smc(self.program, history, particles, seed), f"no closed form applies: {reason}"
+
+    def _closed_form(self, history: History) -> ConjugatePosterior:
+        """Raises `Unstructured` if there is none, or if enumeration would make more of the values exact."""
+        prior = self._conjugate
+        if isinstance(prior, str):
+            raise Unstructured(prior)
+        structure = prior.structure
+        finite = list(structure.groups) == ["finite"]
+        if finite and (self.problem.reads_history or len(structure.groups["finite"].prior) == 1):
+            if self._enumerated is not None:
+                raise Unstructured("enumeration is as quick")
+        try:
+            structure.kernels(self.problem.available(history), history)
+            if finite and isinstance(structure.utility, str) and self._enumerated is not None:
+                raise Unstructured(structure.utility)
+        except Unstructured:
+            if not history or (finite and self._enumerated is not None):
+                raise
+        return prior.conditioned(history)

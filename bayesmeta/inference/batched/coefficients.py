@@ -1,0 +1,84 @@
+"""How each conjugate block enters a linear utility."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# With more distinct roles than this, grouping the decisions saves nothing.
+MAX_ROLES = 8
+
+
+@dataclass(frozen=True)
+class Coefficients:
+    """`values [blocks, K, D]`: what each feature of each block adds to each decision's utility.
+
+    Most blocks play few *roles*: an arm pays one decision and not the others, and a tree's node pays the paths
+    through it. Only the best decision of each role can matter to a computation on that block.
+    """
+
+    values: Tensor
+
+    @cached_property
+    def _roles(self) -> tuple[Tensor, Tensor] | None:
+        """Each role's coefficients `[blocks, K, G]` and members `[blocks, G, D]`; the most numerous is first."""
+        values = self.values.cpu().numpy()
+        marks = np.einsum("bkd,k->bd", values, np.random.default_rng(0).random(values.shape[1]) + 1)
+        found = []
+        for block in marks:
+            _, firsts, roles, sizes = np.unique(block, True, True, True)
+            if len(firsts) > MAX_ROLES:
+                return None
+            order = np.argsort(-sizes, kind="stable")
+            found.append((firsts[order], roles == order[:, None]))
+        width = max(2, *(len(firsts) for firsts, _ in found))
+        scores = [values[b][:, np.resize(firsts, width)] for b, (firsts, _) in enumerate(found)]
+        members = [np.resize(members, (width, values.shape[2])) for _, members in found]
+        device = self.values.device
+        return torch.tensor(np.array(scores), device=device), torch.tensor(np.array(members), device=device)
+
+    @cached_property
+    def arms(self) -> Tensor | None:
+        """If each block sets just one decision apart, those decisions `[blocks]`."""
+        if self._roles is None or self._roles[0].shape[-1] > 2 or self.values.shape[-1] < 2:
+            return None
+        scores, members = self._roles
+        alone = (members[:, 1].sum(-1) == 1) | (scores[..., 0] == scores[..., 1]).all(-1)
+        return members[:, 1].int().argmax(-1) if alone.all() else None
+
+    @cached_property
+    def _barred(self) -> Tensor:
+        assert self._roles is not None
+        return self.values.new_zeros(self._roles[1].shape).masked_fill(~self._roles[1], -torch.inf)
+
+    @property
+    def work(self) -> int:
+        """The numbers that `contest` handles for one block."""
+        roles = 1 if self._roles is None else self._roles[0].shape[-1]
+        return 2 if self.arms is not None else roles * self.values.shape[-1]
+
+    def contest(self, means: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
+        """The rivals of the leading decision, as seen from `blocks [1 or B, M]`.
+
+        Returns their gaps behind it `[B, M, G]`, and their coefficients less the leader's `[B, M, K, G]`.
+        """
+        if self._roles is None:
+            bests, scores = means[:, None], self.values[blocks]
+        elif self.arms is not None:
+            arms, scores = self.arms[blocks].expand(len(means), -1), self._roles[0][blocks]
+            top, leader = means.max(-1, keepdim=True)
+            second = means.scatter(-1, leader, -torch.inf).amax(-1, keepdim=True)
+            return _duel(means.gather(-1, arms) - torch.where(arms == leader, second, top), scores)
+        else:
+            bests, scores = (means[:, None, None] + self._barred[blocks]).amax(-1), self._roles[0][blocks]
+        if bests.shape[-1] == 2:
+            return _duel(bests[..., 1] - bests[..., 0], scores)
+        top, leader = bests.max(-1, keepdim=True)
+        return top - bests, scores - scores.take_along_dim(leader[:, :, None], -1)
+
+
+def _duel(lead: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+    """`contest` for two roles, where the second is ahead by `lead`."""
+    return lead.abs()[..., None], scores.diff() * torch.where(lead > 0, -1.0, 1.0)[..., None, None]

@@ -1,0 +1,97 @@
+"""The expected maximum of lines in a standard Normal Z: the knowledge gradient's formula.
+
+Line d is `slopes[d] * Z - gaps[d]`, with `gaps >= 0` and at least one gap zero. The upper envelope is convex, so
+its expectation is a sum over its kinks (Frazier, Powell and Dayanik, 2009).
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+# Beyond this many standard deviations the Normal density underflows.
+_FAR = 36.0
+
+
+def excess(gaps: Tensor, sds: Tensor) -> Tensor:
+    """E max(0, sds * Z - gaps)."""
+    z = (gaps / sds).nan_to_num_(_FAR, _FAR).clamp_(0, _FAR).mul_(math.sqrt(0.5))
+    tail = torch.special.erfc(z).mul_(z)
+    return z.square_().neg_().exp_().mul_(1 / math.sqrt(math.pi)).sub_(tail).mul_(sds * math.sqrt(0.5))
+
+
+def expected_maximum(gaps: Tensor, slopes: Tensor) -> Tensor:
+    """E max over the last dimension, exactly."""
+    shape, count = slopes.shape[:-1], slopes.shape[-1]
+    slopes, order = slopes.sort(-1)
+    gaps = gaps.expand_as(slopes).gather(-1, order).view(-1, count)
+    # A line matters only if it is higher at Z = 0 than all that are steeper, or all that are less steep.
+    kept = torch.zeros_like(gaps, dtype=torch.bool)
+    kept[:, 0] = kept[:, -1] = True
+    kept[:, 1:] |= gaps[:, 1:] < gaps.cummin(-1).values[:, :-1]
+    kept[:, :-1] |= gaps[:, :-1] < gaps.flip(-1).cummin(-1).values.flip(-1)[:, 1:]
+    places = kept.flatten().nonzero()[:, 0]
+    gaps, slopes = gaps.flatten()[places], slopes.flatten()[places]
+    column = places % count
+    inner = (column > 0) & (column < count - 1) & (gaps > 0)
+    hull = _hull(gaps, slopes, inner)
+    gaps, slopes, rows = gaps[hull], slopes[hull], places[hull] // count
+    rises = slopes.diff() * (rows.diff() == 0)
+    return gaps.new_zeros(shape.numel()).index_add_(0, rows[1:], excess(gaps.diff().abs(), rises)).view(shape)
+
+
+def _hidden(
+    gaps: Tensor, slopes: Tensor, left: Tensor | slice, own: Tensor | slice, right: Tensor | slice
+) -> Tensor:
+    """Whether a line is nowhere above both its neighbours in slope."""
+    gap, slope = gaps[left], slopes[left]
+    return (gaps[own] - gap) * (slopes[right] - slope) >= (gaps[right] - gap) * (slopes[own] - slope)
+
+
+def _hull(gaps: Tensor, slopes: Tensor, inner: Tensor) -> Tensor:
+    """The positions of the lines on the envelopes. Only `inner` lines may go, so rows never mix."""
+    places = torch.arange(len(gaps), device=gaps.device)
+    while True:
+        hidden = inner.clone()
+        hidden[1:-1] &= _hidden(gaps, slopes, slice(0, -2), slice(1, -1), slice(2, None))
+        suspects = hidden.nonzero()[:, 0]
+        if 16 * len(suspects) <= len(gaps):
+            break
+        kept = (~hidden).nonzero()[:, 0]
+        gaps, slopes, inner, places = gaps[kept], slopes[kept], inner[kept], places[kept]
+    # Few lines go at a time now, so follow just the neighbours of those that went, along a linked list.
+    before = torch.arange(-1, len(gaps) - 1, device=gaps.device)
+    after, alive, hidden = before + 2, torch.ones_like(inner), torch.zeros_like(inner)
+    while len(suspects):
+        hidden[suspects] = True
+        waits = hidden[before[suspects]]  # of two neighbours, only the first can be unlinked at once
+        hidden[suspects] = False
+        going = suspects[~waits]
+        left, right = before[going], after[going]
+        after[left], before[right], alive[going] = right, left, False
+        suspects = torch.cat([left, right, suspects[waits]]).unique()
+        suspects = suspects[inner[suspects]]
+        suspects = suspects[_hidden(gaps, slopes, before[suspects], suspects, after[suspects])]
+    return places[alive]
+
+
+def main_kinks(gaps: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+    """Gaps and standard deviations `[..., J]` whose summed `excess` is close under `expected_maximum`.
+
+    `slopes` are relative to the leading line's. On each side of zero this keeps the first line to overtake
+    the leader and the highest at two further points, which is far cheaper than the whole envelope.
+    """
+    if slopes.shape[-1] <= 2:
+        return gaps.expand_as(slopes), slopes.abs()
+    unit = slopes.abs().amax().clamp_min(1e-300)
+    rough_gaps, rough_slopes = (gaps / unit).float(), (slopes / unit).float()
+    ratios = rough_slopes / (rough_gaps + 1e-9)
+    sides = []
+    for sign, first in ((1.0, ratios.max(-1).indices), (-1.0, ratios.min(-1).indices)):
+        further = [torch.sub(rough_gaps, rough_slopes, alpha=sign * z).min(-1).indices for z in (1.0, 2.5)]
+        lines = torch.stack([first, *further], -1)
+        rises, steepest = (sign * slopes.gather(-1, lines)).clamp_min(0).cummax(-1)
+        drops = gaps.expand_as(slopes).gather(-1, lines.gather(-1, steepest)) * (rises > 0)
+        zero = torch.zeros_like(rises[..., :1])
+        sides.append((drops.diff(prepend=zero).clamp_min(0), rises.diff(prepend=zero)))
+    return torch.cat([sides[0][0], sides[1][0]], -1), torch.cat([sides[0][1], sides[1][1]], -1)

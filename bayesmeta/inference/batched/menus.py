@@ -1,0 +1,134 @@
+"""What is on offer at each history of a batch: computations, their costs, and decisions."""
+
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...core.errors import ModelError
+from ...core.history import History, Label, label
+from ...core.problem import Problem
+from ...core.seeds import derive
+from .base import Beliefs, Keyer
+
+MAX_CACHED_NODES = 100_000
+
+
+class Menu(NamedTuple):
+    """M *slots* for each belief, in declaration order. `[B, M]`, or `[1, M]` if every row has the same."""
+
+    labels: Tensor  # positions in `Rules.labels`
+    options: Tensor
+    costs: Tensor  # infinite in an empty slot
+
+
+class Rules:
+    """Asks the user's functions about histories, once each, and numbers the computations that they name."""
+
+    def __init__(self, problem: Problem, root: Beliefs, history: History) -> None:
+        self.problem, self.beliefs, self.device = problem, root, root.means.device
+        self.labels: list[Label] = []
+        self._numbers: dict[Label, int] = {}
+        self._label_keys: list[int] = []
+        self._nodes: dict[int, Node] = {}
+        self.keyers: dict[bool, Keyer] = {}
+        self.root = Node(self, history)
+        self.static = not problem.reads_history
+
+    def number(self, computation: Label) -> int:
+        if computation not in self._numbers:
+            self._numbers[computation] = len(self.labels)
+            self.labels.append(computation)
+        return self._numbers[computation]
+
+    def children(
+        self, nodes: np.ndarray, paths: Tensor, labels: Tensor, options: Tensor, outcomes: Tensor
+    ) -> np.ndarray:
+        """The node after each step. `paths` hash the new histories, so that equal ones share a node."""
+        if len(self._nodes) > MAX_CACHED_NODES:
+            self._nodes.clear()
+        children = np.empty(len(nodes), dtype=object)
+        steps = zip(nodes, paths.tolist(), labels.tolist(), options.tolist(), outcomes.tolist(), strict=True)
+        for row, (parent, path, number, option, outcome) in enumerate(steps):
+            children[row] = self._nodes.setdefault(path, Node(self, (parent, number, option, outcome)))
+        return children
+
+    def menu(self, nodes: Collection["Node"]) -> Menu:
+        table = np.zeros((len(nodes), max(1, *(len(node.offers) for node in nodes)), 3))
+        filler = next((node.offers[0, :2] for node in nodes if len(node.offers)), (0, 0))
+        table[:] = (*filler, np.inf)
+        for row, node in enumerate(nodes):
+            table[row, : len(node.offers)] = node.offers
+        labels, options, costs = torch.from_numpy(table).to(self.device).unbind(-1)
+        return Menu(labels.long(), options.long(), costs.contiguous())
+
+    @cached_property
+    def root_menu(self) -> Menu:
+        return self.menu([self.root])
+
+    @cached_property
+    def cheapest(self) -> float:
+        """A lower bound on every later cost."""
+        problem = self.problem
+        if self.static:
+            return float(self.root_menu.costs.min())
+        if callable(problem.cost):
+            return 0.0
+        costs: Any = problem.cost.values() if isinstance(problem.cost, dict) else [problem.cost]
+        return max(0.0, min(map(float, costs), default=0.0))
+
+    @property
+    def label_keys(self) -> list[int]:
+        """A hash of each label, which unlike its number doesn't depend on the order of discovery."""
+        self._label_keys += [derive(0, computation) for computation in self.labels[len(self._label_keys) :]]
+        return self._label_keys
+
+
+class Node:
+    """One history, and what the user's functions say of it. Everything is worked out on first use."""
+
+    def __init__(self, rules: Rules, origin: History | tuple["Node", int, int, list[float]]) -> None:
+        self.rules, self._origin = rules, origin
+
+    @property
+    def history(self) -> History:
+        unbuilt, node = [], self
+        while not isinstance(node._origin, History):
+            unbuilt.append(node._origin)
+            node = node._origin[0]
+        history = node._origin
+        if unbuilt:
+            layout, labels = self.rules.beliefs.layout, self.rules.labels
+            history += [
+                (labels[n], layout(option).restore(shown)) for _, n, option, shown in reversed(unbuilt)
+            ]
+            self._origin = history
+        return history
+
+    @cached_property
+    def offers(self) -> np.ndarray:
+        """A row of label number, option and cost for each available computation."""
+        rules, history = self.rules, self.history
+        available = rules.problem.available(history)
+        costs = [rules.problem.cost_of(computation, history) for computation in available]
+        return np.array([[*map(rules.number, available)], rules.beliefs.options(available, history), costs]).T
+
+    @cached_property
+    def decisions(self) -> list[int]:
+        """The columns of the decisions open here, when those depend on the history."""
+        tables = self.rules.beliefs.tables  # type: ignore[attr-defined]
+        return tables.decision_columns(self.rules.problem.decisions_at(self.history))
+
+    @cached_property
+    def proof(self) -> Label | None:
+        """The decision that the user's `certificate` proves here, if any."""
+        problem = self.rules.problem
+        proved = problem.certificate(self.history) if problem.certificate else None
+        if proved is None:
+            return None
+        if problem.decisions is not None and label(proved) not in problem.decisions_at(self.history):
+            raise ModelError(f"certificate(history) returned {proved!r}, which is not a decision or None.")
+        return label(proved)

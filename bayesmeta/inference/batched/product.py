@@ -1,0 +1,343 @@
+"""Batches of exact beliefs made of independent conjugate parts, under a linear utility."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...core.history import History, Label
+from ...core.outcomes import Layout
+from ...core.seeds import derive
+from ...program.structure.readings import MAX_TABLE_OUTCOMES, Kernel
+from ...program.structure.finder import Structure
+from ...program.structure.tracing import Unstructured
+from ..conjugate import ConjugatePosterior
+from ..families import MAX_WINDOW
+from .base import Beliefs, Branches, Keyer, Outlook, Uniforms, Unlistable, padded
+from .lines import expected_maximum
+from .parts import Blocks, Correlated, Readings
+from .coefficients import Coefficients
+from .symmetry import Symmetry
+
+# Quasi-random outcomes averaged for an option whose several readings have no exact sum.
+POLICY_POINTS = 64
+
+
+class Catalogue:
+    """The options met so far: each one's kernel, and the part and reading number of each of its elements."""
+
+    def __init__(self, structure: Structure, readings: dict[str, Readings], device: torch.device) -> None:
+        self.structure, self.readings, self.device = structure, readings, device
+        self.kernels: list[Kernel] = []
+        self._numbers: dict[Any, int] = {}
+        self._places: list[list[tuple[int, int]]] = []
+
+    def number(self, kernel: Kernel) -> int:
+        key = kernel.key if self.structure.problem.kernel_reads_history else kernel
+        if key not in self._numbers:
+            if any(r.block < 0 and self.readings[r.family].gaussian is None for r in kernel.readings):
+                raise Unstructured("a reading ties independent Gaussian coordinates together")
+            names = list(self.readings)
+            self._places.append(
+                [(names.index(r.family), self.readings[r.family].add(r)) for r in kernel.readings]
+            )
+            self._numbers[key] = len(self.kernels)
+            self.kernels.append(kernel)
+            for cached in ("places", "uniform"):
+                vars(self).pop(cached, None)
+        return self._numbers[key]
+
+    @cached_property
+    def places(self) -> Tensor:
+        """`[elements, 2, options]`: the part (-1 past an outcome's end) and the reading number."""
+        width = max(1, *map(len, self._places), 0)
+        rows = [places + [(-1, 0)] * (width - len(places)) for places in self._places or [[]]]
+        return torch.tensor(rows, device=self.device).permute(1, 2, 0).contiguous()
+
+    @cached_property
+    def uniform(self) -> int | None:
+        """If every option is a single reading of one part, that part. Options then equal reading numbers."""
+        parts = {places[0][0] if len(places) == 1 else None for places in self._places}
+        return parts.pop() if len(parts) == 1 else None
+
+    def outcome_count(self, option: int) -> float:
+        """How many outcomes an option has."""
+        count = 1.0
+        for reading in self.kernels[option].readings:
+            if not self.readings[reading.family].family.finite_outcomes:
+                return np.inf
+            count *= reading.terms[0] + 1 if reading.family == "beta" else len(reading.terms[0])
+        return count
+
+
+@lru_cache(maxsize=8)
+def _coefficients(structure: Structure, device: torch.device) -> dict[str, Coefficients]:
+    assert not isinstance(structure.utility, str)
+    moves = structure.utility[1]
+    blocks = {name: moves[g.columns] * (g.columns >= 0)[..., None] for name, g in structure.groups.items()}
+    blocks["noise"] = np.zeros((1, 1, moves.shape[1]))
+    return {name: Coefficients(torch.from_numpy(values).to(device)) for name, values in blocks.items()}
+
+
+@dataclass(frozen=True)
+class ProductBeliefs(Beliefs):
+    catalogue: Catalogue
+    parts: tuple[Blocks | Correlated, ...]
+    expected: Tensor
+    exact = True
+
+    @classmethod
+    def of(cls, posterior: ConjugatePosterior, correlated: bool) -> "ProductBeliefs":
+        """A batch of one. Raises `Unstructured` unless the utility is linear."""
+        structure, device, gaussian = posterior.structure, posterior.program.device, posterior.gaussian
+        if isinstance(structure.utility, str):
+            raise Unstructured(f"the utility: {structure.utility}")
+        stakes = _coefficients(structure, device)
+        parts: dict[str, Blocks | Correlated] = {}
+        for name, family in posterior.families.items():
+            if name == "normal" and (correlated or not gaussian.independent):
+                loadings = gaussian.loadings(stakes[name].values[:, 0].T.cpu()).to(device)
+                mean = loadings.new_zeros(1, loadings.shape[1])
+                parts[name] = Correlated(
+                    Readings(family, device, gaussian), loadings, mean, mean[:, None][:, :0]
+                )
+            else:
+                normal = name == "normal"
+                state = (
+                    torch.stack([gaussian.mean, gaussian.factor**2], -1) if normal else posterior.states[name]
+                )
+                parts[name] = Blocks(Readings(family, device), stakes[name], state[None].to(device))
+        offsets, moves = map(torch.from_numpy, structure.utility)
+        catalogue = Catalogue(structure, {name: part.readings for name, part in parts.items()}, device)
+        return cls(catalogue, tuple(parts.values()), (offsets + posterior.features() @ moves).to(device))
+
+    @property
+    def means(self) -> Tensor:
+        return self.expected
+
+    @property
+    def decisions(self) -> Sequence[Label]:
+        return self.catalogue.structure.problem.decisions_at(History())
+
+    def options(self, computations: Sequence[Label], history: History) -> list[int]:
+        return [self.catalogue.number(k) for k in self.catalogue.structure.kernels(computations, history)]
+
+    def layout(self, option: int) -> Layout:
+        return self.catalogue.kernels[option].layout
+
+    def take(self, rows: Tensor) -> "ProductBeliefs":
+        parts = tuple(part.take(rows) for part in self.parts)
+        return ProductBeliefs(self.catalogue, parts, self.expected.index_select(0, rows))
+
+    def _users(self, options: Tensor, element: int) -> Iterator[tuple[int, Tensor | None, Tensor]]:
+        """Each part that `options` read at that element, where they do (None: everywhere), and the readings."""
+        if self.catalogue.uniform is not None:
+            yield self.catalogue.uniform, None, options
+            return
+        parts, readings = self.catalogue.places[element][:, options]
+        for part in parts.unique().tolist():
+            if part >= 0:
+                yield part, parts == part, readings * (parts == part)
+
+    def _read(
+        self, options: Tensor, element: int, outcomes: Tensor, uniform: Tensor | None
+    ) -> "ProductBeliefs":
+        """Condition on one element of `outcomes`, first drawing it in place if `uniform` is given."""
+        parts, expected = list(self.parts), self.expected
+        for number, mask, readings in self._users(options, element):
+            part, rows = parts[number], None if mask is None else mask.nonzero()[:, 0]
+            where = slice(None) if rows is None else rows
+            readings, mixes, earlier = readings[where], part.readings.mixes, 0.0
+            if mixes is not None:
+                earlier = torch.linalg.vecdot(mixes[readings], outcomes[where, : mixes.shape[1]])  # type: ignore[assignment]
+            if uniform is not None:
+                outcomes[where, element] = part.draw(rows, readings, uniform[where]) + earlier
+            parts[number], change = part.updated(rows, readings, outcomes[where, element] - earlier)
+            expected = expected + change if rows is None else expected.index_add(0, rows, change)
+        return ProductBeliefs(self.catalogue, tuple(parts), expected)
+
+    def updated(self, options: Tensor, outcomes: Tensor) -> "ProductBeliefs":
+        beliefs, outcomes = self, padded(outcomes, len(self.catalogue.places))
+        for element in range(outcomes.shape[1]):
+            beliefs = beliefs._read(options, element, outcomes, None)
+        return beliefs
+
+    def admits(self, options: Tensor, outcomes: Tensor) -> Tensor:
+        admitted, outcomes = (
+            torch.ones_like(options, dtype=torch.bool),
+            padded(outcomes, len(self.catalogue.places)),
+        )
+        for element in range(outcomes.shape[1]):
+            for number, mask, readings in self._users(options, element):
+                if isinstance(part := self.parts[number], Blocks):
+                    allowed = part.admits(readings, outcomes[:, element])
+                    admitted &= allowed if mask is None else allowed | ~mask
+        return admitted
+
+    def drawn(self, options: Tensor, uniforms: Uniforms) -> tuple["ProductBeliefs", Tensor]:
+        beliefs, outcomes = self, self.expected.new_zeros(len(self), len(self.catalogue.places))
+        for element in range(outcomes.shape[1]):
+            beliefs = beliefs._read(options, element, outcomes, uniforms(element))
+        return beliefs, outcomes
+
+    def _listable(self, option: int) -> bool:
+        single = len(self.catalogue.kernels[option].readings) == 1
+        return self.catalogue.outcome_count(option) <= (MAX_WINDOW if single else MAX_TABLE_OUTCOMES)
+
+    def branches(self, options: Tensor) -> Branches:
+        if not all(map(self._listable, options.bincount().nonzero()[:, 0].tolist())):
+            raise Unlistable
+        width = len(self.catalogue.places)
+        beliefs, parents = self, torch.arange(len(self), device=options.device)
+        outcomes, probs = self.expected.new_zeros(len(self), width), self.expected.new_ones(len(self))
+        for element in range(width):
+            if element:
+                beliefs = beliefs.take(kept)._read(options, element - 1, outcomes, None)  # noqa: F821
+            values, chances = outcomes[:, :1] * 0, probs[:, None] * 0 + 1
+            for number, mask, readings in beliefs._users(options, element):
+                own_values, own_chances = beliefs.parts[number].outcomes(None, readings)  # type: ignore[union-attr]
+                values, chances = _merged(mask, own_values, values), _merged(mask, own_chances, chances)
+            kept, which = chances.nonzero().unbind(-1)
+            parents, options, outcomes = parents[kept], options[kept], outcomes[kept]
+            outcomes[:, element], probs = values[kept, which], probs[kept] * chances[kept, which]
+        return Branches(parents, outcomes, probs)
+
+    def _by_part(self, options: Tensor, element: int, measure: Callable[[Any, Tensor], Tensor]) -> Tensor:
+        """`measure(part, readings)` for that element of each option; zero where it has none."""
+        result = self.expected.new_zeros(len(self), options.shape[1])
+        for number, mask, readings in self._users(options, element):
+            own = measure(self.parts[number], readings)
+            result = own if mask is None else torch.where(mask, own, result)
+        return result
+
+    def _compound(self, options: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Each offered option that has several readings, with the rows and slots where it is offered."""
+        if len(self.catalogue.places) > 1:
+            for option in options.unique().tolist():
+                if len(self.catalogue.kernels[option].readings) > 1:
+                    yield option, *(options == option).expand(len(self), -1).nonzero().unbind(-1)
+
+    def myopic(self, options: Tensor) -> Tensor:
+        values = self._by_part(options, 0, lambda part, readings: part.myopic(self.expected, readings))
+        for option, rows, slots in self._compound(options):
+            values[rows, slots] = self.take(rows).compound_myopic(option, POLICY_POINTS, 0)[0]
+        return values
+
+    def exact_myopic(self, option: int) -> bool:
+        return len(self.catalogue.kernels[option].readings) <= 1 or self._listable(option)
+
+    def compound_myopic(self, option: int, points: int, seed: int) -> tuple[Tensor, bool]:
+        """`[B]` myopic VOC of an option with several readings, and whether it is exact."""
+        options = torch.full((len(self),), option, device=self.expected.device)
+        readings = self.catalogue.kernels[option].readings
+        if self._listable(option):
+            parents, outcomes, probs = self.branches(options)
+            regrets = self._switching_gain(parents, self.take(parents).updated(options[parents], outcomes))
+            return torch.zeros_like(self.expected[:, 0]).index_add_(0, parents, probs * regrets), True
+        engine = torch.quasirandom.SobolEngine(len(readings), scramble=True, seed=derive(seed))
+        uniforms = engine.draw(points, dtype=torch.float64).clamp_min(1e-12).to(options.device)
+        if all(reading.family == "normal" for reading in readings):
+            return self._vector_myopic(options, torch.special.ndtri(uniforms))
+        parents = torch.arange(len(self), device=options.device).repeat_interleave(points)
+        spread = padded(uniforms, len(self.catalogue.places)).repeat(len(self), 1)
+        after, _ = self.take(parents).drawn(options[parents], lambda element: spread[:, element])
+        return self._switching_gain(parents, after).view(-1, points).mean(-1), False
+
+    def _switching_gain(self, parents: Tensor, after: "ProductBeliefs") -> Tensor:
+        kept = after.expected.gather(-1, self.expected.argmax(-1, keepdim=True)[parents])
+        return after.expected.amax(-1) - kept[:, 0]
+
+    def _vector_myopic(self, options: Tensor, normals: Tensor) -> tuple[Tensor, bool]:
+        """Exact along the direction in which a Gaussian outcome moves the utilities most; `normals` do the rest."""
+        beliefs, outcomes = self, self.expected.new_zeros(len(self), len(self.catalogue.places))
+        one_sd = torch.special.ndtr(torch.ones_like(outcomes[:, 0]))
+        path = [self.expected]
+        for element in range(normals.shape[1]):
+            beliefs = beliefs._read(options, element, outcomes, one_sd)
+            path.append(beliefs.expected)
+        slopes = torch.stack(path, 1).diff(dim=1)
+        _, sizes, directions = torch.linalg.svd(slopes - slopes.mean(-1, keepdim=True), full_matrices=False)
+        slopes = sizes[..., None] * directions
+        exact = bool((sizes[:, 1:] <= 1e-7 * sizes[:, :1]).all())
+        moved = self.expected[:, None] + (0 if exact else normals[:, : sizes.shape[1] - 1] @ slopes[:, 1:])
+        top = moved.amax(-1, keepdim=True)
+        switch = top - moved.take_along_dim(self.expected.argmax(-1)[:, None, None], -1)
+        return (switch[..., 0] + expected_maximum(top - moved, slopes[:, :1].expand_as(moved))).mean(
+            -1
+        ), exact
+
+    def outlook(self, options: Tensor) -> Outlook:
+        """For an option with several readings, the kinks of all, at the worth of the most telling one."""
+        if self.catalogue.uniform is not None:
+            return self.parts[self.catalogue.uniform].outlook(self.expected, options)
+        nothing = self.expected.new_zeros(len(self), options.shape[1], 1)
+        gaps, sds, worth = [nothing], [nothing], nothing[..., 0] + torch.inf
+        for element in range(len(self.catalogue.places)):
+            for number, mask, readings in self._users(options, element):
+                assert mask is not None
+                own = self.parts[number].outlook(self.expected, readings)
+                gaps.append(own.gaps)
+                sds.append(own.sds * mask[..., None])
+                worth = torch.where(sds[-1].any(-1), 1 / (1 / worth + 1 / own.worth), worth)
+        return Outlook(torch.cat(gaps, -1), torch.cat(sds, -1), worth)
+
+    def information(self, options: Tensor) -> Tensor:
+        """By the chain rule, with median earlier elements: exact for one reading and for Gaussian vectors."""
+        measure = lambda part, readings: part.information(readings)
+        values = self._by_part(options, 0, measure)
+        for option, rows, slots in self._compound(options):
+            beliefs, chosen = self.take(rows), torch.full_like(rows, option)
+            outcomes = self.expected.new_zeros(len(rows), len(self.catalogue.places))
+            for element in range(1, outcomes.shape[1]):
+                beliefs = beliefs._read(chosen, element - 1, outcomes, outcomes[:, 0] * 0 + 0.5)
+                values[rows, slots] += beliefs._by_part(chosen[:, None], element, measure)[:, 0]
+        return values
+
+    def headroom(self) -> Tensor:
+        top, leader = self.expected.max(-1)
+        gaps, variances = top[:, None] - self.expected, sum(part.spread(leader) for part in self.parts)
+        # Scarf's bound on each rival's expected overtaking, from its mean and variance alone.
+        return (variances / ((variances + gaps**2).sqrt() + gaps + 1e-300)).sum(-1) / 2
+
+    def flawless(self) -> Tensor:
+        top, leader = self.expected.max(-1)
+        slack = 1e-12 * self.expected.abs().amax(-1, keepdim=True).clamp_min(1)
+        if self.catalogue.structure.problem.loss is not None:
+            return (self.expected.abs() <= slack) & (sum(p.spread(None) for p in self.parts) <= slack**2)
+        leads = top[:, None] - self.expected
+        safe = (leads - sum(part.shortfall(leader) for part in self.parts) >= -slack).all(-1, keepdim=True)
+        return safe & (leads <= slack)
+
+    def sample_utilities(self, count: int, seed: int) -> Tensor:
+        rng = np.random.default_rng(derive(seed, "utilities"))
+        return self.expected[:, None] + sum(part.deviations(count, rng) for part in self.parts[:-1])
+
+    def keyer(self, options: Tensor, costs: Tensor, symmetric: bool) -> Keyer:
+        kernels = [self.catalogue.kernels[option] for option in options.tolist()]
+        parts = dict(zip(self.catalogue.readings, self.parts, strict=True))
+        symmetry = Symmetry(parts, kernels, costs.tolist(), symmetric)
+        return lambda beliefs, done: symmetry.keys(beliefs.parts, beliefs.means, done)  # type: ignore[attr-defined]
+
+    def footprint(self, offered: int) -> tuple[int, float]:
+        decisions = self.expected.shape[1]
+        size = decisions + sum(part.size for part in self.parts)
+        each = max(
+            decisions * (8 + part.mean.shape[1] / 10)
+            if isinstance(part, Correlated)
+            else part.stakes.work * (1 if part.stakes.work <= 2 * decisions else 8)
+            + 30 * part.state.shape[-1]
+            for part in self.parts
+        )
+        return size, 1e-9 * (1000 + size + offered * each * len(self.catalogue.places))
+
+
+def _merged(mask: Tensor | None, own: Tensor, others: Tensor) -> Tensor:
+    """`own` rows where `mask` holds and `others` elsewhere, padded to one width."""
+    if mask is None:
+        return own
+    width = max(own.shape[1], others.shape[1])
+    return torch.where(mask[:, None], padded(own, width), padded(others, width))

@@ -1,0 +1,142 @@
+"""What all the weighted beliefs on one population share: its utilities and kernels, as tables."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.history import History, Label
+from ...core.losses import TargetLoss
+from ...core.seeds import derive
+from ...program.runner import Program
+from ..population import Population
+from ..stakes import Stakes
+from ..tables import KernelTable, tabulate
+
+STAND_IN_OUTCOMES = 48
+TABLE_CACHE_BYTES = 2**29
+# Products of float32 numbers smaller than this would be subnormal, which is very slow.
+NEGLIGIBLE = 1e-17
+
+
+class Sensor:
+    """One option's table `probs [N, Y]`, and the summaries of it that values are computed from."""
+
+    def __init__(self, table: KernelTable, weights: Tensor) -> None:
+        self.table, self.weights = table, weights
+        self.rough = weights.dtype == torch.float32
+        self.probs = (table.probs * (table.probs > NEGLIGIBLE)).float() if self.rough else table.probs
+
+    @cached_property
+    def by_outcome(self) -> Tensor:
+        return self.probs.T.contiguous()
+
+    @cached_property
+    def noise_free(self) -> bool:
+        return bool(((self.probs == 0) | (self.probs == 1)).all())
+
+    @cached_property
+    def _modes(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Squared correlations between world and outcome, strongest first; their outcome functions; its law."""
+        weights, probs = self.weights.double(), self.table.probs
+        roots = (weights @ probs).clamp_min(1e-12).sqrt()
+        scaled = (probs - weights @ probs) * weights.sqrt()[:, None] / roots
+        _, sizes, modes = torch.linalg.svd(scaled.T @ scaled if len(scaled) > len(roots) else scaled, False)
+        return (sizes if len(scaled) > len(roots) else sizes**2), modes.T, roots
+
+    @cached_property
+    def signal(self) -> Tensor:
+        """`[N, 1]`, the mean of the function of the outcome that says most about the world."""
+        _, modes, roots = self._modes
+        return (self.table.probs @ (modes[:, :1] / roots[:, None])).to(self.probs.dtype)
+
+    @cached_property
+    def moments(self) -> Tensor:
+        """`[N, 3]`: the signal, its square, and the variance of the noise around it."""
+        _, modes, roots = self._modes
+        signal = self.signal.double()
+        noise = (self.table.probs * (modes[:, 0] / roots - signal) ** 2).sum(-1, keepdim=True)
+        return torch.cat([signal, signal**2, noise], -1).to(self.probs.dtype)
+
+    @cached_property
+    def mixing(self) -> Tensor:
+        """`[r, Y]`, such that `basis @ mixing` is `probs` to well within the particles' own error."""
+        return torch.linalg.pinv(self._kept).float()
+
+    @cached_property
+    def basis(self) -> Tensor:
+        return (self.table.probs @ self._kept).float()
+
+    @cached_property
+    def _kept(self) -> Tensor:
+        probs = self.table.probs
+        sizes, modes = torch.linalg.eigh(probs.T @ probs)
+        return modes[:, sizes > 1e-5 * sizes[-1]]
+
+    @cached_property
+    def entropy(self) -> Tensor:
+        return torch.special.entr(self.probs).sum(-1, keepdim=True)
+
+
+class Tables:
+    """What all the beliefs on one population share: utilities and kernels, tabulated as they are met."""
+
+    def __init__(self, program: Program, population: Population, history: History, seed: int) -> None:
+        self.program, self.population, self.seed = program, population, seed
+        self.weights = population.weights if population.exact else population.weights.float()
+        stakes = Stakes.of(program, population.worlds, history)
+        self.logarithmic = stakes.logarithmic
+        self.columns = {decision: column for column, decision in enumerate(stakes.labels)}
+        self._set_stakes(stakes.table)
+        self._recipes: list[tuple[Label, History]] = []
+        self._numbers: dict[Any, int] = {}
+        capacity = max(16, TABLE_CACHE_BYTES // (len(self.weights) * STAND_IN_OUTCOMES * 16))
+        self.sensor = lru_cache(capacity if program.problem.kernel_reads_history else None)(self._sensor)
+        self.joined = lru_cache(8)(self._join)
+
+    def _set_stakes(self, table: Tensor) -> None:
+        problem = self.program.problem
+        self.raw, regrets = table, table - table.amax(-1, keepdim=True)
+        if problem.loss is None or isinstance(problem.loss, TargetLoss):
+            self.faults = regrets < -1e-12 * table.abs().amax(-1, keepdim=True)
+        else:
+            self.faults = table.abs() > 1e-12
+        # Regrets keep their precision when utilities are huge, and change no comparison of fixed decisions.
+        self.utilities = table if self.logarithmic or callable(problem.decisions) else regrets
+        self.by_decision = self.utilities.T.to(self.weights.dtype).contiguous()
+
+    def decision_columns(self, decisions: Sequence[Label]) -> list[int]:
+        """The columns of `decisions`, tabulating any that are new."""
+        if new := [decision for decision in decisions if decision not in self.columns]:
+            self._set_stakes(torch.cat([self.raw, self.program.utilities(self.population.worlds, new)], -1))
+            self.columns.update({decision: column for column, decision in enumerate(new, len(self.columns))})
+        return [self.columns[decision] for decision in decisions]
+
+    def _tabulate(self, computation: Label, history: History) -> KernelTable:
+        seed = derive(self.seed, computation)
+        return tabulate(self.program, self.population, computation, history, seed, STAND_IN_OUTCOMES)
+
+    def number(self, computation: Label, history: History) -> int:
+        key: Any = computation
+        if self.program.problem.kernel_reads_history:  # histories that give the same table share an option
+            table = self._tabulate(computation, history)
+            content = b"".join(part.cpu().numpy().tobytes() for part in (table.outcomes, table.probs))
+            key = (computation, table.layout, hashlib.blake2b(content, digest_size=16).digest())
+        if key not in self._numbers:
+            self._numbers[key] = len(self._recipes)
+            self._recipes.append((computation, history))
+        return self._numbers[key]
+
+    def _sensor(self, option: int) -> Sensor:
+        return Sensor(self._tabulate(*self._recipes[option]), self.weights)
+
+    def _join(self, field: str, options: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        """A field of several options side by side `[N, sum of widths]`, and each one's columns `[M, W]`."""
+        fields = [getattr(self.sensor(option), field) for option in options]
+        widths = torch.tensor([field.shape[1] for field in fields], device=self.weights.device)[:, None]
+        steps = torch.arange(int(widths.max()), device=widths.device)
+        columns = torch.where(steps < widths, widths.cumsum(0) - widths + steps, widths.sum())
+        return torch.cat([*fields, fields[0].new_zeros(len(fields[0]), 1)], -1), columns

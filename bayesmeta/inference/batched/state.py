@@ -1,0 +1,294 @@
+"""States of the metalevel decision process: beliefs, with what may run next and the budget left."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...core.history import History, Label
+from ...core.objectives import fits
+from ...core.problem import Problem
+from ..stakes import best_value
+from .base import Beliefs, Outlook, Uniforms, Unlistable
+from .hashing import float_keys, mix, row_keys
+from .menus import Menu, Rules
+
+# Outcomes averaged for a myopic value that has to be sampled because the decisions depend on them.
+SAMPLED_OUTCOMES = 16
+
+
+@dataclass(frozen=True)
+class State:
+    """B states that descend from one root.
+
+    Attributes:
+        budget: `[B]`, what is left to spend.
+        ids: `[B]`, the episode that each row belongs to.
+        done: `[B, M]`, the slots used up, when computations run once and the menu is otherwise fixed.
+        nodes: Each row's `Node`, when histories are followed; `paths [B, 2]` hash them with and without order.
+    """
+
+    rules: Rules
+    beliefs: Beliefs
+    budget: Tensor
+    ids: Tensor
+    done: Tensor | None = None
+    nodes: np.ndarray | None = None
+    paths: Tensor | None = None
+
+    @classmethod
+    def stopped(cls, problem: Problem, beliefs: Beliefs, history: History) -> "State":
+        """A batch of one that is only asked about decisions, so no kernel is looked at."""
+        rules, budget = Rules(problem, beliefs, history), beliefs.means.new_zeros(1)
+        state = cls(rules, beliefs, budget, budget.long())
+        return state if rules.static else state.following_histories()
+
+    @classmethod
+    def root(cls, problem: Problem, beliefs: Beliefs, history: History, budget: float) -> "State":
+        """A batch of one."""
+        state = cls.stopped(problem, beliefs, history)
+        unused = torch.zeros_like(state.rules.root_menu.costs, dtype=torch.bool)
+        done = unused if state.rules.static and not problem.repeat else None
+        return replace(state, budget=state.budget + budget, done=done)
+
+    def following_histories(self) -> "State":
+        """This root, keeping the history of each row from here on."""
+        return replace(self, nodes=np.array([self.rules.root]), paths=self.ids.new_zeros(1, 2))
+
+    def __len__(self) -> int:
+        return len(self.budget)
+
+    @property
+    def histories(self) -> list[History]:
+        assert self.nodes is not None, "only a state that is following_histories() has them"
+        return [node.history for node in self.nodes]
+
+    def take(self, rows: Tensor) -> "State":
+        nodes = None if self.nodes is None else self.nodes[rows.cpu().numpy()]
+        done, paths = (None if x is None else x.index_select(0, rows) for x in (self.done, self.paths))
+        return State(
+            self.rules, self.beliefs.take(rows), self.budget[rows], self.ids[rows], done, nodes, paths
+        )
+
+    def repeated(self, rows: Tensor) -> "State":
+        """Copies of `rows`, as new episodes numbered from 0."""
+        return replace(self.take(rows), ids=torch.arange(len(rows), device=rows.device))
+
+    def with_budget(self, budget: float) -> "State":
+        return replace(self, budget=torch.full_like(self.budget, budget))
+
+    def distinct(self) -> tuple["State", Tensor]:
+        """One row for each distinct state, and the position among them of each original row."""
+        keys, places = (self.keys() + mix(float_keys(self.budget))).unique(return_inverse=True)
+        rows = torch.arange(len(self), device=keys.device)
+        return self.take(
+            torch.zeros_like(keys).scatter_reduce(0, places, rows, "amin", include_self=False)
+        ), places
+
+    def pieces(self, size: int) -> Iterator["State"]:
+        """The rows in order, at most `size` at a time."""
+        if len(self) <= size:
+            yield self
+        else:
+            yield from map(self.take, torch.arange(len(self), device=self.ids.device).split(size))
+
+    @cached_property
+    def menu(self) -> Menu:
+        return (
+            self.rules.root_menu if self.rules.static or self.nodes is None else self.rules.menu(self.nodes)
+        )
+
+    @cached_property
+    def open(self) -> Tensor:
+        """`[B, M]`, the slots that are available and affordable."""
+        affordable = fits(self.menu.costs, self.budget.clamp_max(1e300)[:, None])
+        return affordable if self.done is None else affordable & ~self.done
+
+    @property
+    def last(self) -> Tensor:
+        """`[B, M]`, the slots after which nothing is affordable."""
+        return ~fits(self.rules.cheapest, self.budget[:, None] - self.menu.costs) & (self.rules.cheapest > 0)
+
+    def at(self, table: Tensor, slots: Tensor) -> Tensor:
+        """`[B]`, the entry of a menu's `table` at each row's slot."""
+        return table[0][slots] if len(table) == 1 else table.gather(1, slots[:, None])[:, 0]
+
+    def advanced(self, slots: Tensor, beliefs: Beliefs, outcomes: Tensor) -> "State":
+        """The states after running `slots`, given the beliefs that `outcomes` led to."""
+        menu, nodes, paths = self.menu, self.nodes, self.paths
+        done = None if self.done is None else self.done.scatter(1, slots[:, None], True)
+        if nodes is not None and paths is not None:
+            labels = self.at(menu.labels, slots)
+            step = mix(row_keys(outcomes) + labels.new_tensor(self.rules.label_keys)[labels])
+            paths = torch.stack([mix(paths[:, 0] + step), paths[:, 1] + step], -1)
+            nodes = self.rules.children(nodes, paths[:, 0], labels, self.at(menu.options, slots), outcomes)
+        budget = (self.budget - self.at(menu.costs, slots)).clamp_min(0)
+        return State(self.rules, beliefs, budget, self.ids, done, nodes, paths)
+
+    def updated(self, slots: Tensor, outcomes: Tensor) -> "State":
+        return self.advanced(
+            slots, self.beliefs.updated(self.at(self.menu.options, slots), outcomes), outcomes
+        )
+
+    def drawn(self, slots: Tensor, uniforms: Uniforms) -> "State":
+        return self.advanced(slots, *self.beliefs.drawn(self.at(self.menu.options, slots), uniforms))
+
+    def children(self, slots: Tensor) -> tuple["State", Tensor, Tensor]:
+        """The states after every outcome of `slots`, the row that each comes from, and its probability."""
+        parents, outcomes, probs = self.beliefs.branches(self.at(self.menu.options, slots))
+        return self.take(parents).updated(slots[parents], outcomes), parents, probs
+
+    @property
+    def fixed_decisions(self) -> bool:
+        return not callable(self.rules.problem.decisions)
+
+    @cached_property
+    def _ranks(self) -> Tensor | None:
+        """`[B, D]` each decision's place in its row's list (D if absent), when decisions depend on history."""
+        if self.fixed_decisions or self.nodes is None:
+            return None
+        columns = [node.decisions for node in self.nodes]
+        ranks = np.full((len(self), len(self.beliefs.decisions)), np.inf)
+        for row, own in enumerate(columns):
+            ranks[row, own] = range(len(own))
+        return torch.from_numpy(ranks).to(self.ids.device)
+
+    def _open_only(self, measure: Callable[[], Tensor], closed: Any) -> Tensor:
+        ranks = self._ranks  # first, as it may add decisions
+        return (
+            measure() if ranks is None else measure()[:, : ranks.shape[1]].masked_fill(ranks.isinf(), closed)
+        )
+
+    @cached_property
+    def means(self) -> Tensor:
+        """`Beliefs.means`, with minus infinity for the decisions that are not open."""
+        return self._open_only(lambda: self.beliefs.means, -torch.inf)
+
+    def best(self) -> Tensor:
+        """`[B]`, the value of stopping now, up to a term whose expectation no computation changes."""
+        return best_value(self.means, self.beliefs.logarithmic)
+
+    def leaders(self) -> Tensor:
+        """`[B]`, the column of the Bayes decision; ties go to declaration order."""
+        top = self.means.amax(-1, keepdim=True)
+        tied = self.means >= top - 1e-12 * top.abs()
+        return (
+            tied.byte().argmax(-1)
+            if self._ranks is None
+            else self._ranks.masked_fill(~tied, torch.inf).argmin(-1)
+        )
+
+    def _flawless(self) -> Tensor:
+        flawless = lambda state: state._open_only(state.beliefs.flawless, False)
+        whole = len(self) == 1 or self._ranks is not None
+        return flawless(self) if whole else torch.cat([*map(flawless, self.pieces(self._rows))])
+
+    def certified(self) -> Tensor:
+        """`[B]`, whether some decision is proved to have zero loss."""
+        proved = self._flawless().any(-1)
+        if self.rules.problem.certificate and self.nodes is not None:
+            proved |= proved.new_tensor([node.proof is not None for node in self.nodes])
+        return proved
+
+    def decisions(self) -> list[Label]:
+        """What stopping takes in each row: a certified decision, or else the Bayes decision."""
+        columns, labels = self.leaders().tolist(), self.beliefs.decisions
+        if self.beliefs.logarithmic:
+            return [dict(zip(labels, row, strict=True)) for row in self.means.tolist()]
+        if not self.rules.problem.certificate or self.nodes is None:
+            return [labels[column] for column in columns]
+        return [
+            labels[c] if node.proof is None else node.proof
+            for node, c in zip(self.nodes, columns, strict=True)
+        ]
+
+    def keys(self, symmetric: bool = False) -> Tensor:
+        """`[B]`, equal for rows with the same future, budget aside; with `symmetric`, up to a relabelling."""
+        rules = self.rules
+        if not rules.static and self.paths is not None:
+            return self.paths[:, 1 if symmetric and not rules.problem.order_matters else 0]
+        if symmetric not in rules.keyers:
+            rules.keyers[symmetric] = rules.beliefs.keyer(
+                rules.root_menu.options[0], rules.root_menu.costs[0], symmetric
+            )
+        return rules.keyers[symmetric](self.beliefs, self.done)
+
+    @cached_property
+    def step_seconds(self) -> float:
+        """Roughly what one step of one row takes. A formula, so that effort doesn't depend on the clock."""
+        offered = self.rules.root_menu.labels.shape[1]
+        seconds = self.rules.beliefs.footprint(offered)[1]
+        if not self.rules.static:
+            seconds += 2e-5 + offered * (5e-4 if self.rules.problem.kernel_reads_history else 1e-6)
+        return seconds
+
+    @cached_property
+    def _rows(self) -> int:
+        """How many rows to weigh at once: enough to hide Python's overhead, few enough to stay in the cache."""
+        seconds = self.rules.beliefs.footprint(self.rules.root_menu.labels.shape[1])[1]
+        return max(1, int((4e-3 if self.ids.device.type == "cpu" else 0.5) / seconds))
+
+    def _weighed(self, measure: str, options: Tensor | None) -> Any:
+        """The beliefs' `measure` of `options`, the whole menu by default, a piece at a time."""
+        options = self.menu.options if options is None else options
+        size = self._rows * max(1, self.menu.options.shape[1] // (4 * options.shape[1]))
+        if not self.rules.labels:  # no computation has ever been available, so slot 0 is only a filler
+            nothing = self.budget.new_zeros(len(self), options.shape[1])
+            return (
+                Outlook(nothing[..., None], nothing[..., None], nothing) if measure == "outlook" else nothing
+            )
+        if len(self) <= size:
+            return getattr(self.beliefs, measure)(options)
+        results = [
+            getattr(self.beliefs.take(rows), measure)(options if len(options) == 1 else options[rows])
+            for rows in torch.arange(len(self), device=options.device).split(size)
+        ]
+        if measure != "outlook":
+            return torch.cat(results)
+        width = max(result.gaps.shape[-1] for result in results)
+        gaps, sds = (
+            torch.cat([torch.nn.functional.pad(r[n], (0, width - r[n].shape[-1])) for r in results])
+            for n in (0, 1)
+        )
+        return Outlook(gaps, sds, torch.cat([result.worth for result in results]))
+
+    def outlook(self) -> Outlook:
+        """`Beliefs.outlook` of the menu."""
+        return self._weighed("outlook", None)
+
+    def information(self) -> Tensor:
+        """`[B, M]` information gain of the menu."""
+        return self._weighed("information", None)
+
+    def headroom(self) -> Tensor:
+        """`[B]`, an upper bound on what all further computation could gain."""
+        return torch.cat([piece.beliefs.headroom() for piece in self.pieces(self._rows)])
+
+    def myopic(self, slots: Tensor | None = None) -> Tensor:
+        """Gross myopic VOC of the menu `[B, M]`, or of `slots [B, J]`."""
+        menu = self.menu
+        if self.fixed_decisions:
+            return self._weighed("myopic", None if slots is None else menu.options.take_along_dim(slots, 1))
+        rows, places = (self.open if slots is None else self.open.gather(1, slots)).nonzero().unbind(-1)
+        values = self.budget.new_zeros(self.open.shape if slots is None else slots.shape)
+        if len(rows):
+            after = self.take(rows)._expected_best(places if slots is None else slots[rows, places])
+            gains = after - self.best()[rows]
+            values[rows, places] = gains * (
+                gains.abs() > (1e-13 if self.beliefs.exact else 1e-5) * after.abs()
+            )
+        return values
+
+    def _expected_best(self, slots: Tensor) -> Tensor:
+        try:
+            children, parents, probs = self.children(slots)
+        except Unlistable:
+            steps = torch.arange(len(self) * SAMPLED_OUTCOMES, device=slots.device)
+            parents, probs = steps // SAMPLED_OUTCOMES, self.budget.new_tensor(1 / SAMPLED_OUTCOMES)
+            quantiles = (steps % SAMPLED_OUTCOMES + 0.5).double() / SAMPLED_OUTCOMES
+            children = self.take(parents).drawn(slots[parents], lambda _: quantiles)
+        return torch.zeros_like(self.budget).index_add_(0, parents, probs * children.best())

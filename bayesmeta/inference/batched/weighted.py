@@ -1,0 +1,238 @@
+"""Batches of beliefs that are weights on one set of worlds: all of a finite Θ, or particles.
+
+The user's program runs once for each kernel, to fill a table. After that, values are matrix products.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.history import History, Label
+from ...core.losses import TargetLoss
+from ...core.outcomes import Layout
+from ...core.seeds import derive, generator
+from ...program.runner import Program
+from ..families import quantile_index
+from ..population import Population
+from ..stakes import Stakes, best_value
+from ..tables import KernelTable, tabulate
+from .base import Beliefs, Branches, Keyer, Outlook, Uniforms, Unlistable, padded
+from .hashing import mix, row_keys, salts
+from .lines import main_kinks
+from .sensors import NEGLIGIBLE, Sensor, Tables
+
+# With fewer effective particles than this, a belief must be inferred afresh.
+MIN_EFFECTIVE = 100
+
+
+def by_option(options: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Each distinct option in the vector `options`, with its positions."""
+    distinct, counts = options.unique(return_counts=True)
+    return zip(distinct.tolist(), options.argsort(stable=True).split(counts.tolist()), strict=True)
+
+
+@dataclass(frozen=True)
+class WeightedBeliefs(Beliefs):
+    """`weights [B, N]`, each row summing to 1. `tally [B]` hashes the noisy results, in any order."""
+
+    tables: Tables
+    weights: Tensor
+    tally: Tensor
+
+    @classmethod
+    def of(cls, program: Program, population: Population, history: History, seed: int) -> "WeightedBeliefs":
+        tables = Tables(program, population, history, seed)
+        return cls(tables, tables.weights[None], torch.zeros(1, dtype=torch.long, device=program.device))
+
+    @property
+    def exact(self) -> bool:  # type: ignore[override]
+        return self.tables.population.exact
+
+    @property
+    def logarithmic(self) -> bool:  # type: ignore[override]
+        return self.tables.logarithmic
+
+    @property
+    def means(self) -> Tensor:
+        known = vars(self).get("_means")
+        if known is None or known.shape[1] < len(self.tables.columns):
+            known = vars(self)["_means"] = (self.weights @ self.tables.by_decision.T).double()
+        return known
+
+    @property
+    def decisions(self) -> Sequence[Label]:
+        return list(self.tables.columns)
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    def options(self, computations: Sequence[Label], history: History) -> list[int]:
+        return [self.tables.number(computation, history) for computation in computations]
+
+    def layout(self, option: int) -> Layout:
+        return self.tables.sensor(option).table.layout
+
+    def take(self, rows: Tensor) -> "WeightedBeliefs":
+        return WeightedBeliefs(self.tables, self.weights.index_select(0, rows), self.tally[rows])
+
+    def reweighted(self, likelihoods: Tensor) -> "WeightedBeliefs":
+        """The beliefs times `likelihoods [B, N]`. A particle belief left with no weight stays as it was."""
+        weights = self.weights * likelihoods
+        totals = weights.sum(-1, keepdim=True)
+        if self.exact:  # an unlikely world must not underflow into an impossible one
+            weights = (weights / totals).clamp_min_(1e-150).mul_((self.weights > 0) & (likelihoods > 0))
+        elif totals.all():
+            weights = torch.threshold_(weights.div_(totals), NEGLIGIBLE, 0)
+        else:
+            weights = torch.where(totals > 0, weights / totals, self.weights)
+        return replace(self, weights=weights)
+
+    def _after(
+        self, options: Tensor, read: Callable[[Sensor, Tensor], tuple[Tensor, Tensor]]
+    ) -> tuple["WeightedBeliefs", Tensor]:
+        """Update with the likelihoods and outcomes that `read(sensor, rows)` gives for each option."""
+        likelihoods, tally = torch.empty_like(self.weights), self.tally.clone()
+        outcomes = torch.zeros(len(self), 1, dtype=torch.float64, device=options.device)
+        for option, rows in by_option(options):
+            sensor = self.tables.sensor(option)
+            likelihoods[rows], shown = read(sensor, rows)
+            outcomes = padded(outcomes, max(outcomes.shape[1], shown.shape[1]))
+            outcomes[rows, : shown.shape[1]] = shown
+            if not (self.exact and sensor.noise_free):
+                tally[rows] += mix(row_keys(shown) + derive(option))
+        return replace(self, tally=tally).reweighted(likelihoods), outcomes
+
+    def updated(self, options: Tensor, outcomes: Tensor) -> "WeightedBeliefs":
+        def read(sensor: Sensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+            shown = outcomes[rows, : sensor.table.layout.width]
+            likelihoods = sensor.table.likelihood(shown)
+            peaks = (likelihoods * (self.weights[rows] > 0)).amax(-1, keepdim=True)
+            return (likelihoods / peaks.clamp_min(1e-300)).clamp_max(1).to(self.weights.dtype), shown
+
+        return self._after(options, read)[0]
+
+    def admits(self, options: Tensor, outcomes: Tensor) -> Tensor:
+        admitted = torch.ones_like(options, dtype=torch.bool)
+        for option, rows in by_option(options):
+            table = self.tables.sensor(option).table
+            weights = table.likelihood(outcomes[rows, : table.layout.width]) * self.weights[rows]
+            weights = weights / weights.amax(-1, keepdim=True)  # NaN if no world allows the outcome
+            effective = weights.sum(-1) ** 2 / weights.square().sum(-1)
+            admitted[rows] = (
+                effective > 0 if self.exact else (effective >= MIN_EFFECTIVE) & (not table.reveals)
+            )
+        return admitted
+
+    def observed(
+        self, options: Tensor, index: Callable[[Sensor, Tensor], Tensor]
+    ) -> tuple["WeightedBeliefs", Tensor]:
+        """Like `drawn`, with the table columns that `index(sensor, rows)` picks."""
+
+        def read(sensor: Sensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+            columns = index(sensor, rows)
+            return sensor.by_outcome[columns], sensor.table.outcomes[columns]
+
+        return self._after(options, read)
+
+    def drawn(self, options: Tensor, uniforms: Uniforms) -> tuple["WeightedBeliefs", Tensor]:
+        uniform = uniforms(0)
+        return self.observed(
+            options, lambda s, rows: quantile_index(self.weights[rows] @ s.probs, uniform[rows])
+        )
+
+    def branches(self, options: Tensor) -> Branches:
+        found = []
+        for option, rows in by_option(options):
+            sensor = self.tables.sensor(option)
+            if not sensor.table.exact:
+                raise Unlistable
+            probs = (self.weights[rows] @ sensor.probs).double()
+            own, columns = probs.nonzero().unbind(-1)
+            found.append((rows[own], sensor.table.outcomes[columns], probs[own, columns]))
+        parents, outcomes, probs = zip(*found, strict=True)  # type: ignore[assignment]
+        width = max(1, *(shown.shape[1] for shown in outcomes))
+        return Branches(torch.cat(parents), torch.cat([padded(o, width) for o in outcomes]), torch.cat(probs))  # type: ignore[arg-type]
+
+    def _sums(self, left: Tensor, field: str, options: Tensor) -> Tensor:
+        """`left [B, J, N]` times each option's `field [N, W]`, as `[B, M, J, W]` padded with zeros."""
+        if len(options) == 1:
+            joined, columns = self.tables.joined(field, tuple(options[0].tolist()))
+            return (left @ joined)[:, :, columns].transpose(1, 2)
+        groups = [
+            (getattr(self.tables.sensor(o), field), places) for o, places in by_option(options.flatten())
+        ]
+        sums = left.new_zeros(options.numel(), left.shape[1], max(table.shape[1] for table, _ in groups))
+        for table, places in groups:
+            sums[places, :, : table.shape[1]] = left[places // options.shape[1]] @ table
+        return sums.unflatten(0, options.shape)
+
+    def _leads(self) -> Tensor:
+        """`[B, D, N]` weighted utilities, less the leading decision's."""
+        table = self.tables.by_decision
+        return (table - table[self.means.argmax(-1), None]).mul_(self.weights[:, None])
+
+    def myopic(self, options: Tensor) -> Tensor:
+        if self.logarithmic:
+            sums = self._sums(self.weights[:, None] * self.tables.by_decision, "probs", options).double()
+            gains = best_value(sums.mT, True).sum(-1) - best_value(sums.sum(-1), True)
+            return gains * (gains > (1e-13 if self.exact else 1e-6))
+        leads = self._leads()
+        if self.exact or len(options) > 1 or len(self) == 1:
+            sums = self._sums(leads, "probs", options)
+        else:  # particles' tables are smooth, so a few columns carry them
+            offered = [self.tables.sensor(option).mixing for option in options[0].tolist()]
+            height, width = (max(sizes) for sizes in zip(*(mixing.shape for mixing in offered), strict=True))
+            mixings = torch.stack([padded(padded(mixing, width).T, height).T for mixing in offered])
+            sums = self._sums(leads, "basis", options) @ mixings
+        gains, scale = sums.amax(-2).sum(-1).double(), -self.means.amax(-1, keepdim=True)
+        return gains * (gains > (1e-13 if self.exact else 1e-5) * scale.abs())
+
+    def exact_myopic(self, option: int) -> bool:
+        return self.exact and self.tables.sensor(option).table.exact
+
+    def outlook(self, options: Tensor) -> Outlook:
+        mean, square, noise = (
+            self._sums(self.weights[:, None], "moments", options)[:, :, 0].double().unbind(-1)
+        )
+        signal = square - mean**2
+        signal = signal * (signal > (1e-12 if self.exact else 1e-5) * (square + noise))
+        top, leader = self.means.max(-1, keepdim=True)
+        gaps = (top - self.means)[:, None]
+        products = self._sums(self.weights[:, None] * self.tables.by_decision, "signal", options)[
+            ..., 0
+        ].double()
+        covariances = products - products.take_along_dim(leader[:, None], -1) + gaps * mean[..., None]
+        slopes = covariances * torch.where(signal > 0, signal.rsqrt(), 0.0)[..., None]
+        return Outlook(*main_kinks(gaps, slopes), (noise / signal).nan_to_num(torch.inf, torch.inf))
+
+    def information(self, options: Tensor) -> Tensor:
+        probs, noise = (self._sums(self.weights[:, None], f, options)[:, :, 0] for f in ("probs", "entropy"))
+        gains = (torch.special.entr(probs).sum(-1) - noise[..., 0]).double()
+        return gains * (gains > (1e-13 if self.exact else 1e-5))
+
+    def headroom(self) -> Tensor:
+        if callable(self.tables.program.problem.decisions):  # one not yet met could be better without limit
+            return torch.full_like(self.means[:, 0], torch.inf)
+        return -best_value(self.means, self.logarithmic)
+
+    def flawless(self) -> Tensor:
+        return ((self.weights > 0).float() @ self.tables.faults.float() == 0) & self.exact
+
+    def sample_utilities(self, count: int, seed: int) -> Tensor:
+        stream = generator(seed, self.weights.device)
+        return self.tables.utilities[torch.multinomial(self.weights, count, True, generator=stream)]
+
+    def keyer(self, options: Tensor, costs: Tensor, symmetric: bool) -> Keyer:
+        # A noise-free result only rules worlds out, after which its computation is worthless, used up or not.
+        worlds = salts(self.weights.shape[1], self.weights.device)
+        return lambda beliefs, done: beliefs.tally + ((beliefs.weights > 0) * worlds).sum(-1)  # type: ignore[attr-defined]
+
+    def footprint(self, offered: int) -> tuple[int, float]:
+        worlds, decisions = self.tables.utilities.shape
+        each = worlds * (6 + decisions * (0.5 + 0.03 * offered)) * (2 if self.exact else 1)
+        return worlds, 1e-9 * (1000 + each + offered * (200 + 10 * decisions))

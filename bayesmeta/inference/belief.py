@@ -1,0 +1,282 @@
+"""The public belief: the posterior at one history."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from types import MappingProxyType
+from typing import Any, TypeVar
+
+import torch
+
+from ..core import arguments, seeds
+from ..core.errors import HistoryError
+from ..core.estimates import Estimate
+from ..core.history import History, Label, Step, label
+from ..core.problem import Problem
+from ..program.runner import Program
+from ..program.structure.tracing import Unstructured
+from ..program.worlds import Worlds
+from .analysis import METHODS, Analysis
+from .batched.base import Beliefs
+from .batched.product import ProductBeliefs
+from .batched.state import State
+from .batched.weighted import WeightedBeliefs
+from .conjugate import ConjugatePosterior
+from .enumeration import EnumeratedPosterior
+from .export import to_arviz
+from .population import Population, Posterior
+from .regret import expected_regret
+from .stakes import Stakes, best_value
+
+MAX_PARTICLES = 2**22
+MAX_DRAWS = 10_000_000
+MAX_HISTORY = 1_000_000
+# Exact draws behind the decision and risk of a conjugate belief whose utility is not linear.
+SUMMARY_DRAWS = 2**15
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How a belief and its descendants do inference."""
+
+    analysis: Analysis
+    method: str
+    particles: int | None
+    seed: int
+
+
+class Belief:
+    """The posterior over worlds at one history. Immutable; made by `infer` and `update`."""
+
+    def __init__(
+        self, settings: Settings, history: History, earlier: Posterior | None = None, reason: str = ""
+    ) -> None:
+        vars(self).update(_settings=settings, _history=history, _earlier=(earlier, reason), _pending=())
+
+    _settings: Settings
+    _history: History
+    _earlier: tuple[Posterior | None, str]
+    _pending: tuple[Label, ...]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError("A Belief is immutable: update() returns a new one.")
+
+    @property
+    def problem(self) -> Problem:
+        return self._settings.analysis.problem
+
+    @property
+    def history(self) -> History:
+        return self._history
+
+    @property
+    def pending(self) -> tuple[Label, ...]:
+        """The computations that a study has handed out and not yet heard from."""
+        return self._pending
+
+    @cached_property
+    def available(self) -> tuple[Label, ...]:
+        """The computations that may run next. One that runs only once is left out while it is pending."""
+        barred = () if self.problem.repeat else self.pending
+        return tuple(c for c in self.problem.available(self.history) if c not in barred)
+
+    @property
+    def method(self) -> str:
+        """ "exact", "smc", "nuts" or "svi"; `diagnostics` says more."""
+        return (
+            "exact"
+            if isinstance(self.posterior, ConjugatePosterior | EnumeratedPosterior)
+            else self.posterior.method
+        )
+
+    @property
+    def diagnostics(self) -> Mapping[str, Any]:
+        """The `engine` used, the `reason` for it, and that engine's own checks."""
+        found = {**self.posterior.diagnostics, "engine": self.posterior.method, "reason": self._fit[1]}
+        if isinstance(self.posterior, ConjugatePosterior):
+            utility = self.posterior.structure.utility
+            found["utility"] = f"sampled: {utility}" if isinstance(utility, str) else "linear"
+        return MappingProxyType(found)
+
+    @cached_property
+    def decision(self) -> Any:
+        """What stopping now takes: the Bayes decision, or one that is certified."""
+        return self._summary.decisions()[0]
+
+    @cached_property
+    def risk(self) -> float:
+        """R(H), the expected loss of the Bayes decision."""
+        if self.linear is not None and self.problem.loss is not None:
+            return -float(self.linear.means.max())
+        if self.linear is not None:
+            return self.regret(self._seed("risk")).value  # type: ignore[union-attr]
+        population = self._summary.beliefs.tables.population  # type: ignore[attr-defined]
+        stakes = Stakes.of(self.program, population.worlds, self.history)
+        table = stakes.table if self.problem.loss else stakes.table - stakes.table.amax(-1, keepdim=True)
+        return 0.0 - float(best_value(population.weights @ table, stakes.logarithmic))
+
+    @cached_property
+    def certifies(self) -> bool:
+        """Whether some decision is proved to have zero loss. Particles alone never prove it."""
+        return bool(self._summary.certified()[0])
+
+    def update(self, computation: Label, outcome: Any) -> "Belief":
+        """The belief after `computation` showed `outcome`."""
+        history = self.history.then(computation, outcome)
+        self.problem.check_available(history, len(self.history))
+        return self.at(history).fitted()
+
+    def sample(self, n: int, *, seed: int | None = None) -> Any:
+        """`n` draws of Θ, with leading dimension `n`."""
+        return self.worlds(arguments.count("n", n, most=MAX_DRAWS), seeds.resolve(seed)).theta
+
+    def predict(self, computation: Label, n: int, *, seed: int | None = None) -> Any:
+        """`n` draws of what `computation` would show, with leading dimension `n`."""
+        computation, seed = label(computation), seeds.resolve(seed)
+        if computation not in (available := self.problem.available(self.history)):
+            raise HistoryError(
+                f"Computation {computation!r} is not available: {arguments.brief(available)} are."
+            )
+        worlds = self.worlds(arguments.count("n", n, most=MAX_DRAWS), seed)
+        outcomes = self.program.simulate(worlds, computation, self.history, seeds.derive(seed, "predict"))
+        return self.program.layout(computation, self.history).unflatten(outcomes)
+
+    def to_arviz(self, *, seed: int | None = None) -> Any:
+        """The posterior, posterior predictive, observed data and diagnostics, for ArviZ."""
+        seed = self._seed("arviz") if seed is None else seeds.resolve(seed)
+        return to_arviz(self.program, self.posterior, self.history, self.available, seed)
+
+    def __reduce__(self) -> Any:
+        # Inference is repeated where it is unpickled, since what it made refers to the user's functions.
+        _, method, particles, seed = vars(self._settings).values()
+        fit = partial(infer, method=method, particles=particles, seed=seed, device=self.program.device)
+        return fit, (self.problem, self.history)
+
+    def __repr__(self) -> str:
+        return f"Belief(steps={len(self.history)}, method={self.method!r}, decision={self.decision!r}, risk={self.risk:.4g})"
+
+    # What follows serves the rest of the package.
+
+    @property
+    def program(self) -> Program:
+        return self._settings.analysis.program
+
+    @property
+    def posterior(self) -> Posterior:
+        return self._fit[0]
+
+    def _seed(self, purpose: str) -> int:
+        return seeds.derive(self._settings.seed, purpose, len(self.history))
+
+    @cached_property
+    def _fit(self) -> tuple[Posterior, str]:
+        (earlier, reason), settings = self._earlier, self._settings
+        vars(self)["_earlier"] = (None, "")  # so that a long chain of updates doesn't keep every posterior
+        if earlier is not None:
+            try:
+                return earlier.conditioned(self.history, self._seed("update")), reason
+            except Unstructured:
+                pass
+        return settings.analysis.fit(self.history, settings.method, settings.particles, self._seed("fit"))
+
+    def fitted(self) -> "Belief":
+        self._fit  # noqa: B018 - a bad step must raise here and not on first use
+        return self
+
+    def at(self, history: History) -> "Belief":
+        """The belief at a valid `history` that extends this one's. Inference waits until it is needed."""
+        return Belief(self._settings, history, *vars(self).get("_fit", self._earlier))
+
+    def reseeded(self, seed: int) -> "Belief":
+        """The same belief from independent random numbers."""
+        return self if self.method == "exact" else Belief(replace(self._settings, seed=seed), self.history)
+
+    def awaiting(self, pending: Iterable[Label]) -> "Belief":
+        """The same belief, with `pending` computations."""
+        belief = Belief(self._settings, self.history)
+        vars(belief).update(_fit=self._fit, _pending=tuple(pending))
+        return belief
+
+    def worlds(self, count: int, seed: int) -> Worlds:
+        """Equally weighted draws of the world."""
+        if isinstance(self.posterior, ConjugatePosterior):
+            return self.posterior.worlds(count, seed)
+        if not self.history and not self.program.conditioned:
+            return self.program.sample(count, seed)
+        population = self.posterior.population(None, seed)
+        stream = seeds.generator(seed, self.program.device)
+        return population.worlds.take(torch.multinomial(population.weights, count, True, generator=stream))
+
+    @cached_property
+    def linear(self) -> ProductBeliefs | None:
+        """This belief in closed form, if it is conjugate and the utility is linear."""
+        return next(self.closed_forms(), None)
+
+    def regret(self, seed: int) -> Estimate | None:
+        """The value of perfect information, if the closed form gives it."""
+        return None if self.linear is None else expected_regret(self.linear, seed)
+
+    def _weighted(self, size: int | None) -> WeightedBeliefs:
+        population = self.posterior.population(size, self._seed("population"))
+        if isinstance(self.posterior, EnumeratedPosterior):
+            possible = self.posterior.log_weights.isfinite().nonzero()[:, 0]
+            weights = population.weights[possible].clamp_min(1e-150)
+            population = Population(population.worlds.take(possible), weights, 1, exact=True)
+        return WeightedBeliefs.of(self.program, population, self.history, self._seed("tables"))
+
+    @cached_property
+    def _summary(self) -> State:
+        draws = SUMMARY_DRAWS if isinstance(self.posterior, ConjugatePosterior) else None
+        return State.stopped(self.problem, self.linear or self._weighted(draws), self.history)
+
+    def closed_forms(self) -> Iterator[ProductBeliefs]:
+        """Fresh closed forms of this belief, the quickest first. A later one covers more kernels."""
+        posterior = self.posterior
+        if isinstance(posterior, ConjugatePosterior) and not isinstance(posterior.structure.utility, str):
+            yield ProductBeliefs.of(posterior, correlated=False)
+            if "normal" in posterior.families and posterior.gaussian.independent:
+                yield ProductBeliefs.of(posterior, correlated=True)
+
+    def plan(self, budget: float, work: Callable[[State], Result]) -> Result:
+        """`work(root)` on the quickest batched form of this belief that covers every kernel it meets."""
+
+        def start(beliefs: Beliefs) -> Result:
+            return work(State.root(self.problem, beliefs, self.history, budget))
+
+        for beliefs in self.closed_forms():
+            with suppress(Unstructured):
+                return start(beliefs)
+        return start(self._weighted(self._settings.particles if self.method == "exact" else None))
+
+
+def infer(
+    problem: Problem,
+    history: Iterable[Step] = (),
+    *,
+    method: str = "auto",
+    particles: int | None = None,
+    seed: int | None = None,
+    device: str | torch.device | None = None,
+) -> Belief:
+    """The posterior over worlds after `history`.
+
+    Args:
+        method: "auto" is exact where the program's structure allows, and SMC otherwise. "exact" raises if no
+            enumeration, conjugacy or linear-Gaussian algebra applies. "smc", "nuts" and "svi" force a sampler.
+        particles: How many worlds a sampler starts with.
+        seed: Makes sampling repeatable.
+        device: "cpu" (the default) or a CUDA device.
+    """
+    arguments.instance("problem", problem, Problem)
+    arguments.one_of("method", method, METHODS)
+    if particles is not None:
+        particles = arguments.count("particles", particles, most=MAX_PARTICLES)
+    history = History(history)
+    arguments.count("len(history)", len(history), least=0, most=MAX_HISTORY)
+    problem.check_available(history)
+    return Belief(
+        Settings(Analysis.of(problem, device), method, particles, seeds.resolve(seed)), history
+    ).fitted()

@@ -1,0 +1,213 @@
+"""Sampled rollouts: run a script of computations, then a base policy, and score what it gained."""
+
+import math
+import time
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..core.objectives import Certificate, Objective
+from ..core.seeds import derive
+from ..episodes import HALT, MAX_STEPS, play
+from ..inference.batched.base import padded
+from ..inference.batched.hashing import mix, uniforms
+from ..inference.batched.sensors import Sensor
+from ..inference.batched.state import State
+from ..inference.batched.weighted import WeightedBeliefs
+from ..inference.families import quantile_index
+from .strategy import Strategy
+
+# Rollouts come in this many independent groups, whose spread gives the error.
+GROUPS = 16
+NO_SCRIPT = -1
+
+
+@dataclass(frozen=True)
+class Scores:
+    """`gains [candidates, thrifts, GROUPS]`: mean net gains, whose mean over groups is the estimate."""
+
+    gains: Tensor
+    steps: float  # the mean length of a rollout
+
+
+@dataclass(frozen=True)
+class Roller:
+    """Plays rollouts of `strategy`, for at most `horizon` steps and until the clock reads `deadline`."""
+
+    objective: Objective
+    strategy: Strategy
+    horizon: int = MAX_STEPS
+    deadline: float = math.inf
+
+    def run(
+        self, origins: State, scripts: Tensor, size: int, seed: int, thrifts: tuple[float, ...] = ()
+    ) -> Scores:
+        """`GROUPS * size` rollouts from each row of `origins`; `size` is a power of two.
+
+        Each starts with its row of `scripts [B, L]`, label numbers padded with NO_SCRIPT, for as long as those
+        can run. All rows share random numbers. With `thrifts`, one run scores each of those stopping rules.
+        """
+        strategy = replace(self.strategy, thrift=min(thrifts)) if thrifts else self.strategy
+        numbers = origins.rules.beliefs.footprint(1)[0] + 4 * origins.open.shape[1]
+        at_once = max(1, (2**22 if origins.ids.device.type == "cpu" else 2**28) // numbers)
+        rollouts = torch.arange(len(origins) * GROUPS * size, device=origins.ids.device)
+        gains, steps = [], 0
+        for piece in rollouts.split(at_once):
+            rows, draws = piece // (GROUPS * size), piece % (GROUPS * size)
+            kind = _Batch if origins.beliefs.exact else _HeldOutBatch
+            batch = kind(
+                replace(self, strategy=strategy),
+                origins.repeated(rows),
+                scripts[rows],
+                draws,
+                size,
+                seed,
+                thrifts,
+            )
+            play(batch.start, self.objective, batch.choose, batch, math.inf)
+            gains.append(batch.gains * batch.weights)
+            steps += batch.steps
+        means = torch.cat(gains).view(len(origins), GROUPS, size, -1).mean(2)
+        return Scores(means.mT, steps / len(rollouts))
+
+
+class _Batch:
+    """Rollouts on exact beliefs, whose outcomes come from their own predictives.
+
+    A step scores its myopic VOC and not its realised gain. The two have the same mean, since the difference is a
+    martingale, and the first has far less noise.
+    """
+
+    def __init__(
+        self,
+        roller: Roller,
+        start: State,
+        scripts: Tensor,
+        draws: Tensor,
+        size: int,
+        seed: int,
+        thrifts: tuple[float, ...],
+    ) -> None:
+        self.roller, self.start, self.scripts, self.size = roller, start, scripts, size
+        self.certify = isinstance(roller.objective, Certificate)
+        self.groups, self.places = draws // size, draws % size
+        self.group_keys = mix(self.groups + derive(seed))
+        self.runs = torch.zeros(len(start), 1, dtype=torch.int32, device=draws.device)
+        self.floors = start.budget.new_tensor(thrifts or [0.0]) * roller.objective.price
+        self.counted = start.budget.new_ones(len(start), len(self.floors))
+        self.gains = torch.zeros_like(self.counted)
+        self.weights: Tensor | float = 1.0
+        self.step = self.steps = 0
+
+    def choose(self, state: State) -> Tensor:
+        roller, slots = self.roller, torch.full_like(state.ids, HALT)
+        if self.step < self.scripts.shape[1]:
+            found, places = (
+                (state.menu.labels == self.scripts[state.ids, self.step, None]) & state.open
+            ).max(-1)
+            slots = places.masked_fill(~found, HALT)
+        free = (slots == HALT) & state.open.any(-1)
+        if self.step < roller.horizon and time.monotonic() < roller.deadline and free.any():
+            rows = free.nonzero()[:, 0]
+            own = state if len(rows) == len(state) else state.take(rows)
+            rates = roller.strategy.rates(own, roller.objective)
+            slots[rows] = roller.strategy.choose(own, roller.objective, rates)
+            if len(self.floors) > 1:
+                self.counted[own.ids] *= rates.amax(-1, keepdim=True) > self.floors
+        self.step += 1
+        return slots
+
+    def _uniforms(self, ids: Tensor, keys: Tensor) -> Tensor:
+        """A randomly shifted lattice: within a group, each coordinate falls once in each of `size` strata."""
+        keys = mix(self.group_keys[ids] + keys)
+        strata = self.places[ids] * (mix(keys) >> 32 | 1) & (self.size - 1)
+        return (uniforms(keys) + strata.double() / self.size).frac_().clamp_min_(1e-16)
+
+    def respond(self, state: State, slots: Tensor) -> list[State]:
+        # The k-th run of a computation gets the same random number whatever came before it.
+        labels = state.at(state.menu.labels, slots)
+        self.runs = padded(self.runs, len(state.rules.labels))
+        runs = self.runs[state.ids, labels]
+        self.runs[state.ids, labels] = runs + 1
+        keys = labels.new_tensor(state.rules.label_keys)[labels] + (runs.long() << 12)
+        after, gross = self._stepped(state, slots, keys)
+        gains = gross - self.roller.objective.price * state.at(state.menu.costs, slots)
+        self.gains.index_add_(0, state.ids, gains[:, None] * self.counted[state.ids])
+        self.steps += len(state)
+        return [after]
+
+    def _stepped(self, state: State, slots: Tensor, keys: Tensor) -> tuple[State, Tensor | float]:
+        after = state.drawn(slots, lambda element: self._uniforms(state.ids, keys + element))
+        if self.certify:
+            return after, 0.0
+        options = state.at(state.menu.options, slots).bincount().nonzero()[:, 0].tolist()
+        summed = isinstance(state.beliefs, WeightedBeliefs) or all(map(state.beliefs.exact_myopic, options))
+        if summed and state.fixed_decisions:
+            return after, state.myopic(slots[:, None])[:, 0]
+        if not state.fixed_decisions or state.beliefs.logarithmic:
+            return after, after.best() - state.best()
+        return after, after.best() - after.means.gather(1, state.leaders()[:, None])[:, 0]
+
+    def settle(self, state: State) -> None:
+        if self.certify:
+            self.gains[state.ids[~state.certified()]] = -torch.inf
+
+
+class _HeldOutBatch(_Batch):
+    """Rollouts on particles, which would flatter themselves if they also supplied the truth.
+
+    Group g acts on all particles but the g-th island. Its true world comes from that island, and the posterior on
+    that island judges its decisions, which is the realised gain with the world averaged out.
+    """
+
+    def __init__(
+        self,
+        roller: Roller,
+        start: State,
+        scripts: Tensor,
+        draws: Tensor,
+        size: int,
+        seed: int,
+        thrifts: tuple[float, ...],
+    ) -> None:
+        super().__init__(roller, start, scripts, draws, size, seed, thrifts)
+        beliefs = start.beliefs
+        assert isinstance(beliefs, WeightedBeliefs)
+        self.tables, self.width = beliefs.tables, beliefs.weights.shape[1] // GROUPS
+        self.island = self.groups[:, None] * self.width + torch.arange(self.width, device=draws.device)
+        self.judges = beliefs.weights.gather(1, self.island).double()
+        self.weights = GROUPS * self.judges.sum(-1, keepdim=True)
+        self.truths = self.island[:, 0] + quantile_index(
+            self.judges, self._uniforms(start.ids, 0 * start.ids - 1)
+        )
+        outside = torch.ones_like(beliefs.weights).scatter_(1, self.island, 0)
+        self.start = replace(start, beliefs=beliefs.reweighted(outside))
+
+    def _judged(self, state: State) -> Tensor:
+        """The value, in the judges' eyes, of what each row would now decide."""
+        judges, island = self.judges[state.ids], self.island[state.ids]
+        judges = judges / judges.sum(-1, keepdim=True).clamp_min(1e-300)
+        self.judges[state.ids] = judges
+        if self.tables.logarithmic:
+            reports = state.means.clamp_min(1 / len(self.tables.weights)).log()
+            return (judges * reports.gather(1, self.tables.utilities.argmax(-1)[island])).sum(-1)
+        leaders = state.leaders()[:, None]
+        return (judges * self.tables.utilities[island, leaders]).sum(-1)
+
+    def _stepped(self, state: State, slots: Tensor, keys: Tensor) -> tuple[State, Tensor | float]:
+        assert isinstance(state.beliefs, WeightedBeliefs)
+        uniform, ids = self._uniforms(state.ids, keys), state.ids
+
+        def shown(sensor: Sensor, rows: Tensor) -> Tensor:
+            columns = quantile_index(sensor.probs[self.truths[ids[rows]]], uniform[rows])
+            self.judges[ids[rows]] *= sensor.by_outcome.view(-1, GROUPS, self.width)[
+                columns, self.groups[ids[rows]]
+            ]
+            return columns
+
+        after = state.advanced(slots, *state.beliefs.observed(state.at(state.menu.options, slots), shown))
+        if self.certify:
+            return after, 0.0
+        # The old decision is judged afresh, so that a step which keeps it scores exactly zero.
+        return after, self._judged(after) - self._judged(state)

@@ -1,0 +1,136 @@
+"""Finds fixed sequences of computations whose value no index can see.
+
+Two kinds hide value: steps that show nothing but unlock something that does, and computations that tell nothing
+apart and much together, such as the bits of a parity. Rollouts then judge the scripts found here.
+"""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.objectives import Certificate, Objective
+from ..core.seeds import generator
+from ..inference.batched.state import State
+from ..inference.batched.weighted import WeightedBeliefs
+from ..inference.families import quantile_index
+from ..inference.stakes import best_value
+from .strategy import Strategy
+
+Script = tuple[int, ...]  # label numbers
+
+MAX_SCRIPTS = 12
+MAX_UNLOCK_DEPTH = 64
+MAX_BUNDLE = 48
+BUNDLE_DRAWS = 24
+
+
+def find_scripts(state: State, objective: Objective, seconds: float, seed: int) -> list[Script]:
+    """Promising scripts from a single state, found in about `seconds` of work."""
+    stream = generator(seed)
+
+    def uniforms(count: int) -> Tensor:
+        return torch.rand(count, generator=stream, dtype=torch.float64).clamp_min(1e-16).to(state.ids.device)
+
+    scripts = [] if state.rules.static else _unlocking(state, objective, seconds, uniforms)
+    if isinstance(state.beliefs, WeightedBeliefs) and not isinstance(objective, Certificate):
+        scripts += _bundles(state, objective, seconds, uniforms)
+    return scripts
+
+
+def _unlocking(root: State, objective: Objective, seconds: float, uniforms: Any) -> list[Script]:
+    """A beam search over histories that favours novelty: new offers first, then new counts of runs."""
+    state, paths = root, [()]
+    offers_seen, counts_seen = set(_offers(root)[0]), set[Any]()
+    found: list[tuple[float, Script]] = []
+    beam = int(min(64, max(2, seconds / (8 * root.step_seconds * root.open.shape[1]))))
+    idle = 0
+    for _ in range(MAX_UNLOCK_DEPTH):
+        rows, slots = state.open.nonzero().unbind(-1)
+        seconds -= len(rows) * root.step_seconds + 1e-3
+        if not len(rows) or seconds < 0 and idle:
+            break
+        labels = state.menu.labels[rows, slots].tolist()
+        paths = [(*paths[row], label) for row, label in zip(rows.tolist(), labels, strict=True)]  # type: ignore[misc]
+        state = state.take(rows).drawn(slots, lambda _, count=len(rows): uniforms(count))
+        spent = _spent(state, root, paths)
+        prospects = (Strategy().rates(state, objective) * state.menu.costs).nan_to_num(0).tolist()
+        windfalls, proved = (state.best() - root.best()).tolist(), state.certified().tolist()
+        novelty = []
+        for row, (path, offers) in enumerate(zip(paths, _offers(state), strict=True)):
+            new = [(slot, offer) for slot, offer in enumerate(offers) if offer not in offers_seen]
+            offers_seen.update(offers)
+            for slot, (kind, number, *_) in new:
+                decision = kind == "decision" or proved[row]
+                promise = windfalls[row] if decision else prospects[row][slot]
+                if promise > 0 or proved[row]:
+                    found.append((promise / spent[row].item(), path if decision else (*path, number)))
+            counts = {(path[-1], path.count(path[-1])), len(set(path))} - counts_seen
+            counts_seen |= counts
+            novelty.append((bool(new), bool(counts)))
+        idle = 0 if any(new for new, _ in novelty) else idle + 1
+        if idle > 12:
+            break
+        distinct = {
+            frozenset(Counter(paths[row]).items()): row
+            for row in sorted(range(len(paths)), key=novelty.__getitem__)
+        }
+        kept = sorted(distinct.values(), key=lambda row: (novelty[row], len(set(paths[row]))), reverse=True)
+        kept = kept[: max(beam, sum(map(any, novelty)))][: 4 * beam]
+        state, paths = state.take(root.ids.new_tensor(kept)), [paths[row] for row in kept]
+    return list(dict.fromkeys(script for _, script in sorted(found, reverse=True)))[:MAX_SCRIPTS]
+
+
+def _spent(state: State, root: State, paths: list[Any]) -> Tensor:
+    spent = root.budget - state.budget
+    return spent if spent.isfinite().all() else root.budget.new_tensor([len(path) for path in paths])
+
+
+def _offers(state: State) -> list[list[tuple[Any, ...]]]:
+    """What each row is offered: its slots first, then any decisions that depend on the history."""
+    assert state.nodes is not None
+    return [
+        [("computation", int(label), option, cost) for label, option, cost in node.offers.tolist()]
+        + [("decision", column) for column in ([] if state.fixed_decisions else node.decisions)]
+        for node in state.nodes
+    ]
+
+
+def _bundles(state: State, objective: Objective, seconds: float, uniforms: Any) -> list[Script]:
+    """Starts from every computation, and keeps dropping those whose absence costs the least."""
+    slots = state.open[0].nonzero()[:, 0]
+    per_update = 1e-8 * state.beliefs.footprint(1)[0]
+    if not 1 < len(slots) <= MAX_BUNDLE or len(slots) ** 2 * BUNDLE_DRAWS * per_update > seconds:
+        return []
+    singly, costs, options = state.myopic()[0], state.menu.costs[0], state.menu.options[0]
+    best: tuple[float, Tensor] = (0.0, slots[:0])
+    while len(slots) > 1:
+        whole, without = _leave_one_out(state, options[slots], uniforms)
+        if whole <= 1.5 * float(singly[slots].sum()) and not len(best[1]):
+            break  # together they are worth no more than apart, so an index sees their value
+        cost = float(costs[slots].sum())
+        if cost <= float(state.budget) * (1 + 1e-9) and (worth := whole / cost) > best[0]:
+            best = (worth, slots)
+        order = ((whole - without) / costs[slots]).argsort(descending=True, stable=True)
+        needless = int((without >= 0.9 * whole).sum())
+        slots = slots[order[: len(slots) - max(1, needless // 2)]]
+    bundle = state.menu.labels[0, best[1]].tolist()
+    return [tuple(bundle[first:] + bundle[:first]) for first in range(min(len(bundle), MAX_SCRIPTS))]
+
+
+def _leave_one_out(state: State, options: Tensor, uniforms: Any) -> tuple[float, Tensor]:
+    """The gross value of running all of `options`, and of running all but each one, on common outcomes."""
+    root, count = state.beliefs, len(options)
+    assert isinstance(root, WeightedBeliefs)
+    truths = quantile_index(root.weights, uniforms(BUNDLE_DRAWS))
+    variants = root.take(state.ids.new_zeros(BUNDLE_DRAWS * (count + 1)))
+    for place, option in enumerate(options.tolist()):
+        sensor = root.tables.sensor(option)
+        likelihoods = sensor.by_outcome[quantile_index(sensor.probs[truths], uniforms(BUNDLE_DRAWS))]
+        likelihoods = likelihoods.repeat(count + 1, 1, 1)
+        likelihoods[place] = 1
+        variants = variants.reweighted(likelihoods.flatten(0, 1))
+    kept = state.best() if root.logarithmic else variants.means[:, state.leaders()[0]]
+    gains = (best_value(variants.means, root.logarithmic) - kept).view(count + 1, -1).mean(-1)
+    return float(gains[-1]), gains[:-1]

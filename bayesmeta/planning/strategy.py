@@ -1,0 +1,97 @@
+"""The base policy of rollouts: a cheap, non-myopic index for any belief.
+
+A computation's *rate* is the value per unit cost of repeating it n times, for the best n, under a Normal
+approximation. One sample may never change the decision where ten would, so this doesn't stall as myopic VOC does.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ..core.objectives import Certificate, Objective
+from ..episodes import HALT, net, pick
+from ..inference.batched.lines import excess
+from ..inference.batched.state import State
+
+# When one step is left, this many leaders by rate are compared by their exact myopic VOC.
+FINALISTS = 4
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """One member of the family of base policies.
+
+    Attributes:
+        guide: "repeats" ranks by the rate; "myopic" by exact myopic VOC per cost, wherever that is higher than
+            the rate of two or more repeats; "information" by information gain per cost.
+        reach: Look at least this share of the remaining budget ahead.
+        optimism: Scales the standard deviations, since the rivals' values will move too.
+        thrift: Go on while a rate beats this share of the price. Under 1 it allows for the option of stopping
+            early, which a fixed number of repeats lacks.
+    """
+
+    guide: Literal["repeats", "myopic", "information"] = "repeats"
+    reach: float = 0.0
+    optimism: float = 1.0
+    thrift: float = 0.6
+
+    def rates(self, state: State, objective: Objective) -> Tensor:
+        """`[B, M]`, zero in closed slots."""
+        costs = state.menu.costs
+        if self.guide == "information":
+            return state.information() / costs * state.open
+        gaps, sds, worth = state.outlook()
+        sds = sds * self.optimism if self.optimism != 1 else sds
+        repeats: Tensor | float = 1.0
+        if state.rules.problem.repeat:
+            distance = (gaps / sds).nan_to_num_(1e6, 1e6).amin(-1).square_()
+            # The number of repeats with the highest average value (Frazier and Powell, 2010), nearly.
+            best = worth.clamp_max(1e15) * (distance * (distance + 8)).sqrt_().add_(distance).div_(4)
+            most = (state.budget.clamp_max(1e15)[:, None] / costs).clamp_min_(1)
+            if self.reach:
+                best = best.maximum(self.reach * most * state.budget.isfinite()[:, None])
+            repeats = best.clamp_min_(2 if self.guide == "myopic" else 1).minimum(most)
+        rates = excess(gaps, sds * (repeats / (repeats + worth)).sqrt()[..., None]).sum(-1) / repeats
+        if self.guide == "myopic":
+            hopeful = rates if state.rules.problem.repeat else rates / 2
+            rates = state.myopic().maximum(hopeful)
+        return rates.div_(costs).mul_(state.open)
+
+    def choose(self, state: State, objective: Objective, rates: Tensor) -> Tensor:
+        """Each row's slot, or HALT when no rate is worth its price."""
+        if isinstance(objective, Certificate):
+            return pick(state, rates + _novelty(state, rates), must_pay=False)
+        if not objective.price:
+            rates = rates + _novelty(state, rates)
+        slots = pick(state, rates, must_pay=True)
+        if objective.price:
+            slots = slots.masked_fill(rates.amax(-1) <= self.thrift * objective.price, HALT)
+        final = (state.last | ~state.open).all(-1) & state.open.any(-1)
+        if final.any():
+            rows = final.nonzero()[:, 0]
+            slots[rows] = _final_choice(state.take(rows), objective, rates[rows])
+        return slots
+
+
+def _final_choice(state: State, objective: Objective, rates: Tensor) -> Tensor:
+    scores = (rates * state.menu.costs).nan_to_num(0) - objective.price * state.menu.costs.clamp_max(1e300)
+    finalists = scores.masked_fill(~state.open, -torch.inf).topk(min(FINALISTS, rates.shape[1])).indices
+    gross = torch.zeros_like(rates).scatter(1, finalists, state.myopic(finalists))
+    return pick(state, net(state, gross, objective.price), must_pay=True)
+
+
+def _novelty(state: State, rates: Tensor) -> Tensor | float:
+    """Where nothing looks useful but running things may unlock others, a preference for the least run."""
+    if state.rules.static or state.nodes is None:
+        return 0.0
+    novelty = torch.zeros_like(rates)
+    for row in (rates.amax(-1) <= 0).nonzero()[:, 0].tolist():
+        runs = Counter(state.nodes[row].history.computations)
+        labels = state.menu.labels[row].tolist() if state.rules.labels else []
+        novelty[row, : len(labels)] = rates.new_tensor(
+            [1 / (1 + runs[state.rules.labels[n]]) for n in labels]
+        )
+    return novelty * state.open

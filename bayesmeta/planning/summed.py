@@ -1,0 +1,87 @@
+"""Rollouts that sum over every outcome, for exact beliefs whose outcomes are finite."""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..core.objectives import Certificate, Objective
+from ..core.seeds import derive
+from ..inference.batched.state import State
+from ..policy import Policy
+from .backups import Backups
+from .scripts import Script, find_scripts
+from .solver import best_slots
+from .strategy import Strategy
+
+# The sum follows a computation while its rate is over this share of the price; the backups then choose the stop.
+PERSISTENCE = 0.2
+SCRIPT_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Favourites:
+    """The `width` slots that a strategy rates highest."""
+
+    objective: Objective
+    strategy: Strategy
+    width: int
+
+    def __call__(self, state: State) -> Tensor:
+        rates = self.strategy.rates(state, self.objective)
+        if isinstance(self.objective, Certificate):
+            rates = rates + 1e-30 * state.open
+        floor = 0.0 if isinstance(self.objective, Certificate) else PERSISTENCE * self.objective.price
+        order = rates.argsort(dim=-1, descending=True, stable=True)[:, : self.width]
+        return torch.zeros_like(state.open).scatter_(1, order, True) & (rates > floor)
+
+
+class Summed(Policy):
+    """Picks the first step whose summed rollout is best."""
+
+    def __init__(self, backups: Backups, seconds: float) -> None:
+        self._backups, self._seconds = backups, seconds
+
+    def begin(self, start: State) -> Policy:
+        return Summed(copy.copy(self._backups), self._seconds)
+
+    def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
+        distinct, places = state.distinct()
+        return best_slots(distinct, objective, self.values(distinct, seed))[places]
+
+    def values(self, state: State, seed: int) -> Tensor:
+        """`[B, M]` lower bounds on dynamic VOC, which are the exact values of playable continuations."""
+        values = self._backups.values(state, self._seconds * len(state))[0]
+        if state.rules.static and not hasattr(state.beliefs, "tables"):
+            return values
+        for row, single in enumerate(state.pieces(1)):
+            labels = single.menu.labels[0].tolist()
+            for script in find_scripts(single, self._backups.objective, SCRIPT_SECONDS, derive(seed, row)):
+                slot = labels.index(script[0])
+                values[row, slot] = max(float(values[row, slot]), self._scripted(single, script))
+        return values
+
+    def _scripted(self, root: State, script: Script) -> float:
+        """The value of following `script` for as long as it can be run, and the backups after that."""
+        objective, certify = self._backups.objective, isinstance(self._backups.objective, Certificate)
+        state, probs, value = root, torch.ones_like(root.budget), 0.0
+        for label in (*script, -1):
+            found, slots = ((state.menu.labels == label) & state.open).max(-1)
+            found &= (len(state) < 4_096) & (~state.certified() if certify else True)
+            if not found.all():
+                ended = state.take((~found).nonzero()[:, 0])
+                onward = self._backups.values(ended, self._seconds * len(ended))[0].amax(-1)
+                onward = (
+                    onward.masked_fill(ended.certified(), 0)
+                    if certify
+                    else onward.clamp_min(0) + ended.best() - root.best()
+                )
+                value += float(probs[~found] @ onward)
+            if not found.any():
+                break
+            state, probs, slots = state.take(found.nonzero()[:, 0]), probs[found], slots[found]
+            value -= objective.price * float(probs @ state.at(state.menu.costs, slots))
+            state, parents, chances = state.children(slots)
+            probs = probs[parents] * chances
+        return value

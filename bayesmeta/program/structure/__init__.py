@@ -1,0 +1,1 @@
+"""Finds closed forms in a plain Pyro program: conjugate blocks, linear-Gaussian kernels, linear utilities."""

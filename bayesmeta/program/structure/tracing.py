@@ -1,0 +1,159 @@
+"""Follows a program's tensor operations to prove that a value is additive in the latent variables.
+
+A value is *additive* when it is affine in the continuous latents, plus any function of one finite latent at a
+time. Numbers alone can't show that: they miss a `clamp` far in the tail. So each operation that could break it
+leaves a `Condition` on its inputs, to be checked on their exact coefficients.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch._C._functorch import is_batchedtensor
+from torch.overrides import TorchFunctionMode
+
+
+class Unstructured(Exception):
+    """The program has no closed form that we can prove. The message says why."""
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_CASTS = _names("to type type_as float double long int clone contiguous detach as_tensor")
+_VIEWS = _CASTS | _names(
+    """get getitem reshape reshape_as view view_as flatten ravel unflatten squeeze unsqueeze expand expand_as
+    broadcast_to broadcast_tensors t transpose permute movedim swapaxes narrow select split chunk unbind iter
+    diagonal atleast_1d atleast_2d pos positive"""
+)
+_LINEAR = _VIEWS | _names(
+    """add radd sub rsub subtract neg negative sum mean cumsum diff trace stack cat concat concatenate hstack
+    vstack column_stack repeat tile flip roll diag tril triu pad zeros_like ones_like new_zeros new_ones"""
+)
+# Linear in their first argument; the others are indices or masks.
+_SELECTING = _names("getitem index_select gather take take_along_dim repeat_interleave")
+_CONTRACTING = _names("matmul rmatmul mm mv bmm dot inner outer einsum tensordot linear linalg_vecdot kron")
+_POINTWISE = _names(
+    """abs exp expm1 log log1p sqrt square pow rpow sigmoid logit tanh relu softplus clamp clamp_min clamp_max
+    clip maximum minimum sign floor ceil round remainder mod floordiv floor_divide reciprocal rdiv rtruediv eq ne
+    lt le gt ge and or xor invert bitwise_and bitwise_or bitwise_xor bitwise_not logical_and logical_or
+    logical_xor logical_not bool where"""
+)
+_UNKNOWN = "a value was made by an operation that can't be traced"
+
+Rule = Literal["product", "quotient", "contraction", "pointwise", "whole"]
+
+
+@dataclass(frozen=True, eq=False)
+class Condition:
+    """`operation` keeps additivity only if its `inputs` meet `rule`."""
+
+    operation: str
+    rule: Rule
+    inputs: tuple[torch.Tensor, ...]
+
+
+@dataclass(frozen=True)
+class Tag:
+    """What is known of a tensor that depends on the latents."""
+
+    conditions: tuple[Condition, ...] = ()
+    failure: str | None = None
+    draw: int | None = None  # the tensor is this discrete site's value, at most cast
+    fresh: bool = False  # no input shares its memory, so writing to it is harmless
+
+
+def mark(tensor: torch.Tensor, tag: Tag) -> torch.Tensor:
+    tensor._bayesmeta_tag = tag  # type: ignore[attr-defined]
+    return tensor
+
+
+def tag_of(tensor: torch.Tensor) -> Tag:
+    default = Tag(failure=_UNKNOWN) if is_batchedtensor(tensor) else Tag()
+    return getattr(tensor, "_bayesmeta_tag", default)
+
+
+def _traced(values: Any) -> Iterator[torch.Tensor]:
+    if isinstance(values, torch.Tensor):
+        if is_batchedtensor(values):
+            yield values
+    elif isinstance(values, list | tuple):
+        for value in values:
+            yield from _traced(value)
+
+
+def _rule(name: str, args: Any, kwargs: Any, inputs: list[torch.Tensor], output: torch.Tensor) -> Rule | None:
+    """The condition under which the operation is additive, or None if it always is."""
+    only_first = len(inputs) == 1 and bool(args) and inputs[0] is args[0]
+    if name in _SELECTING and not only_first:
+        return "pointwise" if len(inputs) == 1 and name != "repeat_interleave" else "whole"
+    if not output.is_floating_point() and name in _CASTS:
+        return "pointwise"
+    if name in _VIEWS or name in _SELECTING:
+        return None
+    if name in _POINTWISE:
+        return None if name == "where" and len(args) == 3 and inputs[0] is not args[0] else "pointwise"
+    if output.dtype == torch.bool or (not output.is_floating_point() and inputs[0].is_floating_point()):
+        return "whole"  # sums of booleans saturate, and integers round
+    if name in _LINEAR:
+        return None
+    if name in ("mul", "rmul", "multiply"):
+        return None if len(inputs) == 1 else "product"
+    if name in ("div", "truediv", "true_divide", "divide") and len(args) == 2 and not kwargs:
+        return None if only_first else "quotient"
+    if name in _CONTRACTING and len(inputs) <= 2:
+        return None if len(inputs) == 1 else "contraction"
+    return "whole"
+
+
+class Tracer(TorchFunctionMode):
+    """Tags every tensor that is computed from the batched inputs of the enclosing `vmap`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.failure: str | None = None  # kept here because a user's `try` could swallow an exception
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        inputs = list(_traced((args, tuple(kwargs.values()))))
+        if not inputs:
+            return func(*args, **kwargs)
+        full_name = getattr(func, "__name__", "an unnamed operation")
+        name = full_name.strip("_")
+        try:
+            result = func(*args, **kwargs)
+        except Exception:
+            self.failure = f"`{name}` needs the concrete value of a latent"
+            raise
+        augmented = full_name in ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__")
+        in_place = augmented or (full_name.endswith("_") and not full_name.endswith("__"))
+        name = name[1:] if augmented else name
+        outputs = list(_traced(result))
+        tags = [tag_of(tensor) for tensor in inputs]
+        if name == "broadcast_tensors":
+            for source, output in zip(args, result, strict=True):
+                mark(output, replace(tag_of(source), draw=None, fresh=False))
+        elif name in _CASTS and outputs and tags[0].draw is not None and outputs[0].dtype != torch.bool:
+            mark(outputs[0], tags[0])
+        elif outputs and (in_place or outputs[0] is not inputs[0]):
+            rule = _rule(name, args, kwargs, inputs, outputs[0])
+            conditions = dict.fromkeys(condition for tag in tags for condition in tag.conditions)
+            if in_place and (rule or not tags[0].fresh):
+                self.failure = f"`{full_name}` writes in place"
+            if rule:
+                conditions[Condition(name, rule, tuple(inputs))] = None
+            if name in _VIEWS and tags[0].fresh:  # once shared, a write would reach a view with an old tag
+                mark(inputs[0], replace(tags[0], fresh=False))
+            elif rule:  # a write would change the inputs that the condition is checked on
+                for tensor, tag in zip(inputs, tags, strict=True):
+                    mark(tensor, replace(tag, fresh=False))
+            failure = next((tag.failure for tag in tags if tag.failure), None)
+            for output in outputs:
+                mark(output, Tag(tuple(conditions), failure, fresh=name not in _VIEWS))
+        elif name == "setitem" or "out" in kwargs:
+            self.failure = "an element is assigned in place"
+        return result
