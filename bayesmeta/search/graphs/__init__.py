@@ -1,0 +1,1 @@
+"""Heuristic search on a user's implicit graph."""

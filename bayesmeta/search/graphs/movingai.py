@@ -1,0 +1,85 @@
+"""Readers for the map and scenario files of the MovingAI pathfinding benchmarks."""
+
+import math
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...core.arguments import brief
+from ...core.errors import ArgumentError
+from .domains import Cell, Grid
+
+# Ground and swamp are open. Walls, trees and water, which can't be entered from land, are blocked.
+TERRAIN = {".": 1.0, "G": 1.0, "S": 1.0, "@": math.inf, "O": math.inf, "T": math.inf, "W": math.inf}
+SCENARIO_ROW = re.compile(r"(\d+)\s+(\S.*?)" + 6 * r"\s+(\d+)" + r"\s+(\d+\.?\d*(?:[eE][-+]?\d+)?)")
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """One row of a scenario file. Cells are `(x, y)`, and `optimal_length` is rounded as published."""
+
+    bucket: int
+    map: str
+    width: int
+    height: int
+    start: Cell
+    goal: Cell
+    optimal_length: float
+
+
+def read_map(path: str | os.PathLike[str], terrain: Mapping[str, float] | None = None) -> Grid:
+    """Read a `.map` file.
+
+    Args:
+        terrain: Costs by character, which add to or replace the usual ones; infinity blocks a cell.
+    """
+    lines, costs = _lines(path), {**TERRAIN, **(terrain or {})}
+    split = next((index for index, (_, text) in enumerate(lines) if text.lower() == "map"), 0)
+    header = {text.split()[0].lower(): text.split()[-1].lower() for _, text in lines[:split]}
+    if not all(header.get(name, "").isdecimal() for name in ("height", "width")):
+        raise ArgumentError(
+            f"{path} must start with the lines 'type octile', 'height H', 'width W' and 'map'."
+        )
+    if header.get("type", "octile") != "octile":
+        raise ArgumentError(f"{path} has type {header['type']!r}; only 'octile' maps can be read.")
+    height, width, rows = int(header["height"]), int(header["width"]), lines[split + 1 :]
+    for number, text in rows:
+        if unknown := sorted(set(text) - costs.keys()):
+            raise ArgumentError(
+                f"{path}, line {number}: unknown terrain {unknown[0]!r}. Give its cost in terrain=."
+            )
+        if len(text) != width:
+            raise ArgumentError(f"{path}, line {number}: {len(text)} cells, but the width is {width}.")
+    if len(rows) != height:
+        raise ArgumentError(f"{path} has {len(rows)} rows, but its height is {height}.")
+    return Grid([[costs[character] for character in text] for _, text in rows])
+
+
+def read_scenarios(path: str | os.PathLike[str]) -> list[Scenario]:
+    """Read a `.scen` file."""
+    lines, scenarios = _lines(path), []
+    if not lines:
+        raise ArgumentError(f"{path} is empty. A scenario file starts with 'version 1'.")
+    for number, text in lines[lines[0][1].lower().startswith("version") :]:
+        row = SCENARIO_ROW.fullmatch(" ".join(text.split()))
+        if row is None:
+            raise ArgumentError(
+                f"{path}, line {number}: expected bucket, map, width, height, start x, start y, goal x, "
+                f"goal y and optimal length, separated by tabs or spaces, but found {brief(text)}."
+            )
+        width, height, x, y, goal_x, goal_y = map(int, row.groups()[2:8])
+        scenarios.append(
+            Scenario(int(row[1]), row[2], width, height, (x, y), (goal_x, goal_y), float(row[9]))
+        )
+    return scenarios
+
+
+def _lines(path: str | os.PathLike[str]) -> list[tuple[int, str]]:
+    """The lines that aren't blank, stripped, with their numbers."""
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ArgumentError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
+    return [(number, line.strip()) for number, line in enumerate(text.splitlines(), 1) if line.strip()]

@@ -1,0 +1,94 @@
+"""The prior over the heuristic's error, as a Pyro model."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+
+from ...core.arguments import brief, positive
+from ...core.best_first import resolving_value
+from ...core.errors import ArgumentError, ModelError
+from ...program.sandbox import sandbox
+
+DRAWS = 400
+LEAST_SPREAD = 0.05  # with less, no evidence could move the weight
+
+
+@dataclass(frozen=True)
+class HeuristicPrior:
+    """A Pyro model of the weight W: the true cost to go is W times the heuristic.
+
+    Attributes:
+        median: The median of W, which is log-normal.
+        spread: The standard deviation of log W.
+    """
+
+    median: float = 1.5
+    spread: float = 0.5
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "median", positive("median", self.median))
+        object.__setattr__(self, "spread", positive("spread", self.spread))
+
+    def __call__(self) -> torch.Tensor:
+        """Draw W."""
+        return pyro.sample("weight", dist.LogNormal(math.log(self.median), self.spread))
+
+    @classmethod
+    def fit(cls, solved: Iterable[tuple[float, float]]) -> "HeuristicPrior":
+        """Fit to solved instances, given as pairs of the heuristic at the start and the optimal cost."""
+        logs = []
+        for row, pair in enumerate(solved):
+            if not isinstance(pair, tuple | list | np.ndarray) or len(pair) != 2:
+                raise ArgumentError(f"solved[{row}] must be (heuristic, optimal cost), not {brief(pair)}.")
+            estimate = positive(f"The heuristic in solved[{row}]", pair[0])
+            logs.append(math.log(positive(f"The optimal cost in solved[{row}]", pair[1]) / estimate))
+        if len(logs) < 2:
+            raise ArgumentError(f"solved needs at least 2 instances, not {len(logs)}.")
+        return cls(math.exp(statistics.fmean(logs)), max(statistics.stdev(logs), LEAST_SPREAD))
+
+
+class WeightBelief:
+    """Equally likely values of W from a Pyro model, and what a search's evidence makes of them."""
+
+    def __init__(self, model: Callable[[], Any]) -> None:
+        self._weights = _weights(model)
+        logs = np.log(self._weights)
+        self.median, self._spread = math.exp(logs.mean()), max(float(logs.std()), LEAST_SPREAD)
+
+    def after_progress(self, cost: float, progress: float, whole: float) -> float:
+        """The expected W once a path has paid `cost` to take `progress` off a heuristic of `whole`.
+
+        Cost accrues as a Gamma process in the fall of h, so the estimate is a ratio of pooled totals. A
+        prior of the default spread counts as one whole path, and a tighter one as more.
+        """
+        strength = whole * (HeuristicPrior.spread / self._spread) ** 2
+        evidence = strength + max(progress, 0.0)
+        return (strength * self.median + cost) / evidence if evidence else self.median
+
+    def expected_gap(self, estimate: float, low: float, incumbent: float) -> float:
+        """E[U − C*], given that C* = W·`estimate` lies between `low` and the incumbent's cost U."""
+        costs = self._weights * estimate
+        possible = costs[(low <= costs) & (costs <= incumbent)].tolist()
+        # Where the evidence rules out the whole prior, every cost that is left is taken as equally likely.
+        return resolving_value(incumbent, 0.0, possible or [(low + incumbent) / 2])
+
+
+def _weights(model: Callable[[], Any]) -> np.ndarray:
+    if type(model) is HeuristicPrior:
+        logs = statistics.NormalDist(math.log(model.median), model.spread)
+        return np.exp([logs.inv_cdf((rank + 0.5) / DRAWS) for rank in range(DRAWS)])
+    if not callable(model):
+        raise ArgumentError(f"prior must be a HeuristicPrior or a Pyro model like it, not {brief(model)}.")
+    with sandbox(0, torch.device("cpu")):
+        draws = [model() for _ in range(DRAWS)]
+    try:
+        return np.array([positive("The weight that a graph prior returns", draw) for draw in draws])
+    except ArgumentError as error:
+        raise ModelError(f"{error} It is the true cost to go divided by the heuristic.") from None

@@ -1,0 +1,88 @@
+"""The rules that choose which state to expand next."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...core.arguments import positive
+from ...core.objectives import Certificate, Objective, Price
+from .explored import Explored
+from .prior import HeuristicPrior, WeightBelief
+from .sweep import sweep
+from .voc import spend_budget, spend_while_it_pays
+
+
+class GraphRule(ABC):
+    """A way of spending expansions."""
+
+    @abstractmethod
+    def run(self, graph: Explored, objective: Objective, admissible: bool) -> None:
+        """Expand states of `graph` until its allowance is spent or no more are worth expanding."""
+
+
+class BestFirst(GraphRule):
+    """Expand the lowest g + weight·h, and go on while some frontier state's g + h is below the incumbent."""
+
+    weight: float
+
+    def run(self, graph: Explored, objective: Objective, admissible: bool) -> None:
+        price = objective.price if isinstance(objective, Price) else 0.0
+        sweep(graph, self.weight, graph.allowance, price=price)
+
+
+@dataclass(frozen=True)
+class AStar(BestFirst):
+    """Expand the lowest g + h."""
+
+    weight: float = field(default=1.0, init=False, repr=False)
+
+
+@dataclass(frozen=True)
+class WeightedAStar(BestFirst):
+    """Anytime weighted A*: expand the lowest g + `weight`·h, and keep improving the first solution."""
+
+    weight: float = 2.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "weight", positive("weight", self.weight))
+
+
+@dataclass(frozen=True)
+class GreedyBestFirst(BestFirst):
+    """Expand the lowest h, and keep improving the first solution."""
+
+    weight: float = field(default=math.inf, init=False, repr=False)
+
+
+@dataclass(frozen=True)
+class GraphVOC(GraphRule):
+    """Spend expansions where they are expected to lower the solution's cost most. This is the default rule.
+
+    Attributes:
+        prior: A Pyro model that returns the ratio of the true cost to go to the heuristic.
+    """
+
+    prior: Callable[[], Any] = HeuristicPrior()
+    _belief: WeightBelief = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_belief", WeightBelief(self.prior))
+
+    def run(self, graph: Explored, objective: Objective, admissible: bool) -> None:
+        if isinstance(objective, Certificate):
+            # A proof must expand every state whose g + h is below the optimum, and A* expands no others.
+            AStar().run(graph, objective, admissible)
+        elif objective.price:
+            spend_while_it_pays(graph, self._belief, objective.price)
+        else:
+            spend_budget(graph, self._belief, admissible)
+
+
+RULES: dict[str, Callable[[], GraphRule]] = {
+    "voc": GraphVOC,
+    "astar": AStar,
+    "weighted_astar": WeightedAStar,
+    "greedy": GreedyBestFirst,
+}
