@@ -9,6 +9,8 @@ import torch
 from ..core.history import History
 from ..program.worlds import Worlds
 
+ISLANDS = 16
+
 
 @dataclass(frozen=True)
 class Population:

@@ -228,8 +228,8 @@ def _unchecked(law: Any, value: torch.Tensor, soft: bool) -> torch.Tensor:
     return law.log_prob(value)
 
 
-def _requirements(law: Any) -> Iterator[tuple[str, torch.Tensor, torch.Tensor, str]]:
-    """For each parameter: its name, its value, where it is valid, and what is required in words."""
+def _requirements(law: Any) -> Iterator[tuple[str, torch.Tensor, torch.Tensor, Any]]:
+    """For each parameter: its name, its value, where it is valid, and what is required."""
     held = vars(law)
     if isinstance(law, td.MultivariateNormal):
         factor = law._unbroadcasted_scale_tril
@@ -250,7 +250,7 @@ def _requirements(law: Any) -> Iterator[tuple[str, torch.Tensor, torch.Tensor, s
         if constraint is constraints.unit_interval or constraint is constraints.simplex:
             yield name, value, (value - 0.5).abs() <= 0.5 + ROUNDING, "between 0 and 1"
         else:
-            yield name, value, constraint.check(value), f"in {constraint}"
+            yield name, value, constraint.check(value), constraint
     for inner in held.values():
         if isinstance(inner, td.Distribution):
             yield from _requirements(inner)
@@ -265,6 +265,12 @@ def check_parameters(who: str, site: str, law: Any, matters: Any = True) -> None
         if unwrapped(invalid).any():
             invalid = invalid.reshape(invalid.shape + (1,) * (value.dim() - invalid.dim()))
             found = unwrapped(torch.where(invalid, value.detach().double(), -math.inf)).max()
+            if not isinstance(required, str):
+                required = (
+                    "above 0"
+                    if required is constraints.positive
+                    else f"in {type(required).__name__.strip('_')}"
+                )
             raise ModelError(
                 f"In {who}, site {site!r} has {type(core(law)).__name__} {name} = {float(found):.6g} in some "
                 f"worlds, but it must be {required}. Keep it in range for every Θ that the prior allows."

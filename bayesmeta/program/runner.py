@@ -158,7 +158,7 @@ class Program:
             rows = everything = torch.arange(len(worlds), device=self.device)
             for step, (computation, outcome) in enumerate(kernel.history):
                 earlier = self.kernel(computation, kernel.history[:step])
-                scores = self._scores(
+                scores = self.scores(
                     earlier, worlds.take(rows), self.flatten(earlier, [outcome]), Scoring(rough=True)
                 )
                 rows = rows[scores[0] > -math.inf]
@@ -200,15 +200,16 @@ class Program:
         With `rough`, integrals over private noise may be noisy, which is harmless among many random worlds.
         """
         kernel, outcomes = self.kernel(computation, history), outcomes.to(self.device, torch.float64)
-        compute = lambda given: self._scores(kernel, given, outcomes, Scoring(rough=rough))
+        compute = lambda given: self.scores(kernel, given, outcomes, Scoring(rough=rough))
         scores, kept = self._on_possible(kernel, worlds, compute)
         return scores if kept is None else torch.where(kept, scores, -math.inf)
 
-    def _scores(self, kernel: Kernel, worlds: Worlds, outcomes: torch.Tensor, how: Scoring) -> torch.Tensor:
+    def scores(self, kernel: Kernel, worlds: Worlds, outcomes: torch.Tensor, how: Scoring) -> torch.Tensor:
+        """`log_likelihood`, for a given kernel and way of scoring."""
         body = lambda world: kernel.log_likelihood(world, outcomes, how)
         breadth = len(outcomes) * kernel.breadth * max(kernel.layout.width, 1)
         scores = self._over(kernel, "score", body, worlds, breadth).T
-        if not (scores < math.inf).all():
+        if how.strict and not (scores < math.inf).all():
             raise ModelError(
                 f"{kernel.who} gives an outcome a likelihood that is NaN or infinite in some worlds."
             )
@@ -216,7 +217,7 @@ class Program:
             unmatched = (scores == -math.inf).all(1)  # these may have been rounded to float32 on the way
             if unmatched.any():
                 scores = scores.clone()
-                scores[unmatched] = self._scores(
+                scores[unmatched] = self.scores(
                     kernel, worlds, outcomes[unmatched], replace(how, tolerance=LOOSE)
                 )
         return scores
@@ -258,7 +259,7 @@ class Program:
                 return None
             except NeedsIntegral as integral:
                 outcomes = distinct_rows(integral.outcomes)[0]
-                probs = self._scores(kernel, given, outcomes, Scoring()).T.exp()
+                probs = self.scores(kernel, given, outcomes, Scoring()).T.exp()
                 return (outcomes, probs / probs.sum(1, True)) if probs.sum(1).min() > 0.999 else None
             return _merged(kernel, pieces, len(given), limit)
 

@@ -1,0 +1,184 @@
+"""Pyro's own NUTS and SVI, run on the same coordinates and density as SMC."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.infer import MCMC, NUTS, SVI, Trace_ELBO
+from pyro.ops.stats import effective_sample_size, split_gelman_rubin
+
+from ..core.errors import InferenceError
+from ..core.history import History
+from ..core.seeds import derive, generator
+from ..program.runner import Program
+from ..program.sandbox import sandbox
+from .mixture import noise
+from .particles import ParticlePosterior, equally_weighted, island_size
+from .population import ISLANDS, Population, Posterior
+from .smc import LEAST_PARTICLES, PARTICLES, tempered
+from .target import Cloud, Target
+
+DRAWS, WARM_UP, LEAST_DRAWS = 2048, 80, 64
+MAX_R_HAT, MAX_DIVERGENT = 1.05, 0.1
+SVI_DRAWS, SVI_ROUND, MAX_SVI_ROUNDS = 64, 60, 60
+
+
+class _Density(torch.autograd.Function):
+    """The target's log density `[N]` at free coordinates, with the gradient that it computes itself."""
+
+    @staticmethod
+    def forward(ctx: Any, free: torch.Tensor, target: Target, centred: bool) -> torch.Tensor:
+        cloud = target.evaluate(free.detach(), free.new_zeros(len(free), 0), centred, 1.0)
+        if cloud.slope is None:
+            raise _no_gradient()
+        ctx.slope = cloud.slope
+        return cloud.density(1.0).clamp_min(-1e100)
+
+    @staticmethod
+    def backward(ctx: Any, *outputs: torch.Tensor) -> Any:
+        return outputs[0][:, None] * ctx.slope, None, None
+
+
+def _no_gradient() -> InferenceError:
+    return InferenceError(
+        "NUTS and SVI need gradients, which this model lacks: it has discrete sites, or leaves torch with "
+        "`.item()`, `math` or NumPy. Use method='smc'."
+    )
+
+
+def _start(program: Program, history: History, seed: int) -> ParticlePosterior:
+    """A small SMC run. It checks the data, and gives dispersed starting points and a scale."""
+    posterior = tempered(program, history, LEAST_PARTICLES, derive(seed, "start"))
+    if posterior.target.ranges or not posterior.diagnostics["gradients"]:
+        raise _no_gradient()
+    return posterior
+
+
+def _whitening(cloud: Cloud) -> tuple[torch.Tensor, torch.Tensor]:
+    covariance = torch.atleast_2d(cloud.free.T.cov())
+    ridge = (1e-9 + (len(covariance) / len(cloud)) ** 2) * covariance.diag().diag()
+    return cloud.free.mean(0), torch.linalg.cholesky(covariance + ridge)
+
+
+def fit_nuts(program: Program, history: History, particles: int | None, seed: int) -> Posterior:
+    """Pyro's NUTS on 16 independent copies of the posterior, so that one gradient call serves 16 chains."""
+    start = _start(program, history, seed)
+    target, cloud = start.target, start.cloud
+    centre, factor = _whitening(cloud)
+    first = torch.linalg.solve_triangular(
+        factor, (cloud.free[:: len(cloud) // ISLANDS] - centre).T, upper=False
+    ).T
+    length = max(LEAST_DRAWS, island_size(particles or DRAWS) // ISLANDS)
+
+    def potential(state: dict[str, torch.Tensor]) -> torch.Tensor:
+        return -_Density.apply(centre + state["white"] @ factor.T, target, cloud.centred).sum()
+
+    for attempt, acceptance in enumerate((0.8, 0.95)):
+        with sandbox(derive(seed, attempt), program.device), torch.enable_grad():
+            kernel = NUTS(
+                potential_fn=potential,
+                step_size=0.2,
+                adapt_mass_matrix=False,
+                target_accept_prob=acceptance,
+                max_tree_depth=7,
+            )
+            run = MCMC(kernel, length * 4**attempt, WARM_UP, {"white": first}, disable_progbar=True)
+            run.run()
+            chains = run.get_samples()["white"].transpose(0, 1)
+            divergent = len(run._diagnostics[0]["divergences"]) / chains.shape[1]
+            r_hat, size = (
+                float(split_gelman_rubin(chains).max()),
+                float(effective_sample_size(chains).abs().min()),
+            )
+        if r_hat < MAX_R_HAT and divergent < MAX_DIVERGENT:
+            free = centre + chains.flatten(0, 1) @ factor.T
+            found = target.evaluate(free, free.new_zeros(len(free), 0), cloud.centred, strict=2)
+            checks = {
+                "particles": len(free),
+                "chains": ISLANDS,
+                "ess": size,
+                "r_hat": r_hat,
+                "divergent": divergent,
+            }
+            refit = lambda _, longer, seed: fit_nuts(program, longer, particles, seed)
+            return ParticlePosterior("nuts", target, found, start.tuning, checks, refit)
+    raise InferenceError(
+        f"NUTS did not converge: R-hat is {r_hat:.3f}, and {divergent:.0%} of trajectories diverged. The posterior "
+        "may have several modes, a funnel or hard edges. Use method='smc'."
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class VariationalPosterior:
+    """A multivariate Normal over the free coordinates. Its bias is in no standard error."""
+
+    target: Target
+    centred: bool
+    mean: torch.Tensor
+    factor: torch.Tensor
+    particles: int | None
+    seed: int
+    diagnostics: Mapping[str, Any]
+    method: str = "svi"
+
+    def conditioned(self, history: History, seed: int) -> Posterior:
+        return fit_svi(self.target.program, history, self.particles, seed)
+
+    @cached_property
+    def _at_hand(self) -> Population:
+        return self.population(max(self.particles or PARTICLES, 2 * ISLANDS), self.seed)
+
+    def population(self, size: int | None, seed: int) -> Population:
+        if size is None:
+            return self._at_hand
+        device, size = self.mean.device, island_size(size)
+        free = self.mean + noise(self.mean, generator(seed, device), size, len(self.mean)) @ self.factor.T
+        return equally_weighted(self.target.worlds(free, free.new_zeros(size, 0), self.centred), device)
+
+
+def fit_svi(program: Program, history: History, particles: int | None, seed: int) -> Posterior:
+    """Pyro's SVI with a full-rank Normal guide, run until the ELBO stops rising."""
+    start = _start(program, history, seed)
+    target, centred = start.target, start.cloud.centred
+    centre, factor = _whitening(start.cloud)
+    dims = len(centre)
+
+    def shape() -> torch.Tensor:
+        raw = pyro.param("shape", lambda: torch.zeros(dims, dims))
+        return raw.tril(-1) / math.sqrt(dims) + raw.diag().exp().diag()
+
+    def model() -> None:
+        with pyro.plate("draws", SVI_DRAWS):
+            white = pyro.sample("white", dist.Normal(torch.zeros(dims), 1.0).to_event(1).mask(False))
+            pyro.factor("density", _Density.apply(centre + white @ factor.T, target, centred))
+
+    def guide() -> None:
+        with pyro.plate("draws", SVI_DRAWS):
+            pyro.sample(
+                "white",
+                dist.MultivariateNormal(pyro.param("mean", lambda: torch.zeros(dims)), scale_tril=shape()),
+            )
+
+    with sandbox(seed, program.device), torch.enable_grad(), pyro.get_param_store().scope():
+        rate, best, rounds = 0.03, -math.inf, 0
+        engine = None
+        while rate > 1e-3:
+            engine = engine or SVI(model, guide, pyro.optim.Adam({"lr": rate}), Trace_ELBO())
+            bounds = torch.tensor([-engine.step() / SVI_DRAWS for _ in range(SVI_ROUND)])
+            elbo, rounds = float(bounds.mean()), rounds + 1
+            if rounds > MAX_SVI_ROUNDS or not elbo > -1e20:
+                raise InferenceError(
+                    "SVI did not converge: a Normal guide can't follow this posterior. Use method='smc'."
+                )
+            if elbo < best + 2 * float(bounds.std()) / math.sqrt(SVI_ROUND):
+                rate, engine = rate / 4, None
+            best = max(best, elbo)
+        mean, spread = centre + factor @ pyro.param("mean").detach(), factor @ shape().detach()
+    shift = float(((mean - centre).abs() / start.cloud.free.std(0)).max())
+    checks = {"steps": rounds * SVI_ROUND, "elbo": elbo, "shift_from_smc": shift}
+    return VariationalPosterior(target, centred, mean, spread, particles, seed, checks)

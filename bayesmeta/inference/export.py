@@ -1,0 +1,111 @@
+"""Beliefs for ArviZ."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_flatten_with_path
+
+from ..core.history import History, Label
+from ..core.seeds import derive
+from ..program.runner import Program
+from .arviz_data import inference_data
+from .population import ISLANDS, Posterior
+from .tables import systematic
+
+DRAWS, DRAWS_IF_WEIGHTED = 4096, 2**15
+MAX_PREDICTED = 2**24
+
+__all__ = ["inference_data", "to_arviz"]
+
+
+def to_arviz(
+    program: Program, posterior: Posterior, history: History, available: Iterable[Label], seed: int
+) -> Any:
+    """The groups posterior, posterior_predictive, observed_data and sample_stats; islands are the chains.
+
+    ArviZ knows no weights, so weighted worlds are resampled evenly, which keeps their means.
+    """
+    population = posterior.population(None, seed)
+    worlds, weights = population.worlds, population.weights
+    chains = ISLANDS if population.islands == 1 else population.islands
+    rows = torch.arange(len(worlds), device=weights.device)
+    if population.exact or (weights != weights[0]).any():
+        count = DRAWS_IF_WEIGHTED if program.prior.breadth <= 256 else DRAWS
+        rows = systematic(weights, count, derive(seed, "rows"))
+        if population.exact:  # in listed order, the chains would seem to disagree
+            order = np.random.default_rng(seed).permutation(count)
+            rows = rows[torch.as_tensor(order, device=rows.device)]
+        worlds = worlds.take(rows)
+    by_chain = lambda values: values.unflatten(0, (chains, -1)).cpu().numpy()
+    named = dict(_named(worlds.theta))
+    variables = dict(worlds.sites)
+    for name, values in named.items():
+        site = worlds.sites.get(name)
+        variables[name if site is None or torch.equal(site, values) else f"theta_{name}"] = values
+    groups = {"posterior": {name: by_chain(values) for name, values in variables.items()}}
+    dims: dict[str, list[str]] = {}
+    coords: dict[str, Any] = {}
+
+    def add(group: str, axis: str, parts: list[tuple[Any, Mapping[Any, np.ndarray]]], leading: int) -> None:
+        """Outcomes of one form share a variable, along the dimension `axis`."""
+        alike: dict[Any, list[tuple[Any, np.ndarray]]] = {}
+        for key, outcome in parts:
+            for name, values in outcome.items():
+                alike.setdefault((name, values.shape[leading:]), []).append((key, values))
+        for (name, _), members in alike.items():
+            variable = base = ("outcome" if name is None else str(name)) + ("" if leading else "_observed")
+            while variable in dims or variable in variables:
+                variable = f"{variable}_" if variable != base else f"{base}_{len(dims)}"
+            own = axis if len(members) == len(parts) else f"{variable}_{axis}"
+            groups.setdefault(group, {})[variable] = np.stack([values for _, values in members], leading)
+            dims[variable], coords[own] = [own], _coordinates([key for key, _ in members])
+
+    predicted, left = [], MAX_PREDICTED
+    for number, computation in enumerate(available):
+        layout = program.layout(computation, history)
+        left -= len(worlds) * layout.width
+        if left < 0:
+            break
+        outcomes = layout.unflatten(program.simulate(worlds, computation, history, derive(seed, number)))
+        predicted.append(
+            (computation, {name: by_chain(part) for name, part in layout.tensors(outcomes).items()})
+        )
+    add("posterior_predictive", "computation", predicted, 2)
+    observed = [
+        (step, {name: np.asarray(part) for name, part in _parts(outcome).items()})
+        for step, (_, outcome) in enumerate(history)
+    ]
+    add("observed_data", "step", observed, 0)
+    if history:
+        groups["constant_data"] = {"computation_run": _coordinates(list(history.computations))}
+        dims["computation_run"], coords["step"] = ["step"], np.arange(len(history))
+    groups["sample_stats"] = {"source": by_chain(rows), "source_weight": by_chain(weights[rows])}
+    checks = {
+        name: value for name, value in posterior.diagnostics.items() if isinstance(value, int | float | str)
+    }
+    attrs = {name: int(value) if isinstance(value, bool) else value for name, value in checks.items()}
+    return inference_data(
+        groups, dims, coords, {"inference_library": "bayesmeta", "method": posterior.method, **attrs}
+    )
+
+
+def _parts(outcome: Any) -> dict[Any, Any]:
+    named = outcome if isinstance(outcome, dict) else {None: outcome}
+    return {name: part for name, part in named.items() if part is not None}
+
+
+def _named(theta: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    for path, values in tree_flatten_with_path(theta)[0]:
+        keys = [str(next(iter(vars(key).values()))) for key in path]
+        yield (
+            "_".join(keys if isinstance(theta, Mapping) or hasattr(theta, "_fields") else ["theta", *keys]),
+            values,
+        )
+
+
+def _coordinates(labels: list[Any]) -> np.ndarray:
+    return np.array(
+        labels if all(type(label) is int for label in labels) else [str(label) for label in labels]
+    )

@@ -1,0 +1,227 @@
+"""MCMC moves for a cloud of particles, tuned on the cloud itself."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from ..core.seeds import generator
+from .mixture import Mixture, noise, uniform
+from .target import Cloud, Target
+
+ACCEPTANCE = 0.7
+MAX_LEAPS = 24
+MAX_MIXTURE_DIMS = 32
+MAX_TABULATED = 64
+
+
+@dataclass
+class Tuning:
+    """What the moves have learned. `steps` is the leapfrog step in each coordinate system."""
+
+    steps: dict[bool, float] = field(default_factory=dict)
+    length: float = 1.5
+    stride: float = 1.0
+    refresh: float = 0.5
+    sweeps: int = 1
+
+    def copy(self) -> "Tuning":
+        return replace(self, steps=dict(self.steps))
+
+
+class Mover:
+    """Moves that leave `target` at inverse temperature `beta` invariant."""
+
+    def __init__(self, target: Target, tuning: Tuning, seed: int) -> None:
+        self.target, self.tuning = target, tuning
+        self.stream = generator(seed, target.program.device)
+        self.beta, self.acceptance = 1.0, 1.0
+
+    def _accept(self, cloud: Cloud, proposal: Cloud, correction: torch.Tensor | float = 0.0) -> Cloud:
+        ratio = (proposal.base - cloud.base) + self.beta * (proposal.gain - cloud.gain) + correction
+        accepted = uniform(ratio, self.stream).log() < ratio
+        self.acceptance = float(accepted.double().mean())
+        return cloud.replaced(accepted, proposal)
+
+    def _try(
+        self, cloud: Cloud, free: torch.Tensor, whole: torch.Tensor, correction: torch.Tensor | float = 0.0
+    ) -> Cloud:
+        return self._accept(cloud, self.target.evaluate(free, whole, cloud.centred), correction)
+
+    def _partners(self, cloud: Cloud) -> torch.Tensor:
+        return torch.randint(len(cloud), (2, len(cloud)), generator=self.stream, device=cloud.base.device)
+
+    def hamiltonian(self, cloud: Cloud) -> Cloud:
+        """One trajectory for each particle, or no move if the model has no gradient."""
+        target, tuning = self.target, self.tuning
+        if cloud.slope is None:
+            cloud = target.evaluate(cloud.free, cloud.whole, cloud.centred, self.beta)
+        if cloud.slope is None:
+            return cloud
+        factor = _metric(cloud.free, cloud.slope)
+        step = tuning.steps.get(cloud.centred, min(0.8, 1.2 * target.free**-0.25))
+        # Some particles take far smaller steps, to get through narrow places.
+        jitter, small = uniform(cloud.base, self.stream, 2, len(cloud), 1)
+        steps = step * (0.75 + 0.5 * jitter) * 100 ** -(10 * small - 9).clamp_min(0)
+        first = noise(cloud.free, self.stream)
+        momentum, moved = first + steps / 2 * (cloud.slope @ factor), cloud
+        leaps = min(MAX_LEAPS, max(2, round(tuning.length / step)))
+        for leap in range(leaps):
+            free = moved.free + (steps * momentum) @ factor.T
+            moved = target.evaluate(free.nan_to_num_(), cloud.whole, cloud.centred, self.beta)
+            if moved.slope is None:
+                return cloud
+            momentum = momentum + (steps if leap < leaps - 1 else steps / 2) * (moved.slope @ factor)
+        cloud = self._accept(cloud, moved, (first.square() - momentum.square()).sum(1) / 2)
+        change = math.exp(1.5 * (self.acceptance - ACCEPTANCE))
+        tuning.steps[cloud.centred] = min(0.9, max(1e-4, step * change))
+        return cloud
+
+    def independent(self, cloud: Cloud, repeats: int) -> Cloud:
+        """Proposals from a mixture fitted to the whole cloud."""
+        centre, scale = cloud.free.mean(0), _deviations(cloud.free)
+        mixture = Mixture((cloud.free - centre) / scale, self.stream)
+        for _ in range(repeats):
+            points = mixture.sample(len(cloud), self.stream)
+            correction = mixture.log_density((cloud.free - centre) / scale) - mixture.log_density(points)
+            cloud = self._try(cloud, centre + scale * points, cloud.whole, correction)
+        return cloud
+
+    def differential(self, cloud: Cloud) -> Cloud:
+        """A random walk along the difference of two other particles, in all coordinates or a few."""
+        (a, b), free = self._partners(cloud), cloud.free
+        share, size = uniform(free, self.stream, 2, len(cloud), 1)
+        moving = uniform(free, self.stream) < (2 * share).clamp(1 / free.shape[1], 1)
+        stride = (
+            self.tuning.stride * 10 ** (0.3 - size) * 1.7 / moving.sum(1, True).clamp_min(1).double().sqrt()
+        )
+        step = free[a] - free[b] + 0.01 * _deviations(free) * noise(free, self.stream)
+        cloud = self._try(cloud, free + moving * stride * step, cloud.whole)
+        self.tuning.stride = min(2.0, max(1e-4, self.tuning.stride * math.exp(2 * (self.acceptance - 0.3))))
+        return cloud
+
+    def jump(self, cloud: Cloud) -> Cloud:
+        """The whole difference of two other particles, which carries a particle from one mode to another."""
+        a, b = self._partners(cloud)
+        return self._try(
+            cloud, cloud.free + cloud.free[a] - cloud.free[b], cloud.whole + cloud.whole[a] - cloud.whole[b]
+        )
+
+    def redraw(self, cloud: Cloud) -> Cloud:
+        """Redraw some discrete elements of few values from their frequencies in the cloud."""
+        whole = cloud.whole
+        low, high = whole.new_tensor(self.target.ranges).unbind(1)
+        narrow = high - low < MAX_TABULATED
+        low, sizes = torch.where(narrow, low, 0.0), torch.where(narrow, high - low + 1, 1.0)
+        values = torch.arange(int(sizes.max()), device=whole.device)
+        listed = narrow & (whole >= low) & (whole < low + sizes)
+        now = ((whole - low) * listed).long().T
+        table = whole.new_zeros(len(sizes), len(values)).scatter_add_(1, now, listed.T.double()) / len(cloud)
+        table = (table + 0.05 / sizes[:, None]) * (values < sizes[:, None])
+        rate = max(self.tuning.refresh, 1 / int(narrow.sum().clamp_min(1)))
+        new = torch.multinomial(table, len(cloud), True, generator=self.stream)
+        new = torch.where((listed & (uniform(whole, self.stream) < rate)).T, new, now)
+        correction = (table.gather(1, now) / table.gather(1, new)).log().sum(0)
+        cloud = self._try(cloud, cloud.free, whole + (new - now).T, correction)
+        self.tuning.refresh = min(1.0, rate * math.exp(2 * (self.acceptance - 0.4)))
+        return cloud
+
+    def walk(self, cloud: Cloud) -> Cloud:
+        """Step one discrete element, or move an amount from one to another, which keeps their total."""
+        whole = cloud.whole
+        first, second = torch.randint(
+            whole.shape[1], (2, len(cloud), 1), generator=self.stream, device=whole.device
+        )
+        size, paired = uniform(whole, self.stream, 2, len(cloud), 1)
+        amount = 2 * whole.std(0)[first] * 10**-size * noise(size, self.stream)
+        amount = torch.copysign(amount.abs().floor() + 1, amount)
+        moved = whole.scatter_add(1, first, amount).scatter_add(
+            1, second, -amount * ((paired < 0.5) & (first != second))
+        )
+        return self._try(cloud, cloud.free, moved)
+
+    def sweep(self, cloud: Cloud, thorough: bool) -> Cloud:
+        """One round of the moves that suit the model. A `thorough` one adds those that cross between modes."""
+        target = self.target
+        if target.free:
+            if target.differentiable and not target.loops:
+                cloud = self.hamiltonian(cloud)
+            blind = cloud.slope is None
+            if (blind or thorough) and target.free <= MAX_MIXTURE_DIMS:
+                cloud = self.independent(cloud, 2)
+                blind &= self.acceptance < 0.3
+            for _ in range(min(16, 2 + target.free // 2) if blind else thorough):
+                cloud = self.differential(cloud)
+        if target.ranges:
+            widths = [high - low for low, high in target.ranges]
+            if min(widths) < MAX_TABULATED:
+                for _ in range(min(16, math.ceil(2 / self.tuning.refresh))):
+                    cloud = self.redraw(cloud)
+            if thorough or max(widths) >= MAX_TABULATED:
+                for _ in range(min(16, 2 * len(widths))):
+                    cloud = self.walk(cloud)
+        return self.jump(cloud) if thorough else cloud
+
+    def switched(self, cloud: Cloud) -> Cloud:
+        """The same particles in the other coordinate system, if the two differ by more than scale."""
+        if not self.target.free or _correlations(cloud.free, cloud.other, 1.0).min() > 1 - 1e-9:
+            return cloud
+        # Centred coordinates lose a particle whose scale has shrunk below the rounding of its location.
+        other = self.target.evaluate(cloud.other, cloud.whole, not cloud.centred, self.beta)
+        return other if other.base.isfinite().all() and other.other.isfinite().all() else cloud
+
+    def mix(self, cloud: Cloud, beta: float, memory: float, most: int) -> Cloud:
+        """Sweep until the particles' correlation with where they began is below `memory`, or stops falling."""
+        self.beta = beta
+        cloud = replace(cloud, slope=None)
+        start = {cloud.centred: cloud.free, not cloud.centred: cloud.other}
+        whole, gain, history = cloud.whole, cloud.gain, []
+        for sweep in range(most):
+            level, before = cloud.density(beta), cloud
+            cloud = self.sweep(self.switched(cloud) if sweep else cloud, thorough=sweep > 1)
+            now = {cloud.centred: cloud.free, not cloud.centred: cloud.other}
+            pairs = (start[False], now[False]), (start[True], now[True]), (whole, cloud.whole)
+            history.append(max(float(_correlations(*pair, 0.0).max()) for pair in pairs if pair[0].shape[1]))
+            climbing = (
+                before.centred == cloud.centred and (cloud.density(beta) - level).median() > level.std() / 2
+            )
+            stalled = sweep > 4 and history[-4] - history[-1] < 0.02 * (1 - history[-1]) + 0.01
+            forgotten = _correlations(gain[:, None], cloud.gain[:, None], 0.0)[0] < memory + 0.25
+            if not climbing and (
+                (history[-1] < memory and forgotten) or (stalled and (forgotten or sweep > 11))
+            ):
+                break
+        self.tuning.sweeps = len(history)
+        return cloud
+
+
+def _deviations(points: torch.Tensor) -> torch.Tensor:
+    return points.std(0).clamp_min(1e-14 * points.abs().amax(0) + 1e-100)
+
+
+def _correlations(a: torch.Tensor, b: torch.Tensor, constant: float) -> torch.Tensor:
+    """The correlation of each column of `a` with that of `b`, or `constant` where there is none."""
+    a, b = a - a.mean(0), b - b.mean(0)
+    return ((a * b).sum(0) / (a.square().sum(0) * b.square().sum(0)).sqrt()).nan_to_num(
+        constant, constant, constant
+    )
+
+
+def _metric(points: torch.Tensor, slopes: torch.Tensor) -> torch.Tensor:
+    """A factor F that makes the density about standard in F⁻¹x, from the spread of points and gradients.
+
+    The points alone give too wide a scale across several modes or a bend, and gradients alone miss walls.
+    """
+    size, dims = points.shape
+    scale = _deviations(points)
+    standard = (points - points.mean(0)) / scale
+    ridge = 1e-10 + (dims / size) ** 2
+    values, vectors = torch.linalg.eigh(standard.T @ standard / size)
+    factor = scale[:, None] * vectors * (values.clamp_min(0) + ridge).sqrt()
+    white = (slopes @ factor).clamp(-1e100, 1e100)
+    white = white - white.median(0).values
+    norms = white.norm(dim=1, keepdim=True).clamp_min(1e-100)
+    white = white * (norms.kthvalue(int(0.98 * size), 0).values / norms).clamp_max(1)
+    stiffness, directions = torch.linalg.eigh(white.T @ white / size)
+    stiffness = stiffness.clamp_min(0.5)
+    return factor @ directions * torch.minimum(stiffness**-0.25, 1.5 * stiffness**-0.5)

@@ -1,0 +1,207 @@
+"""A kernel as a matrix over a population: exact if its outcomes are few, and otherwise a finite stand-in."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from ..core.history import History, Label
+from ..core.outcomes import Layout
+from ..core.seeds import derive, generator
+from ..program.batching import distinct_rows
+from ..program.runner import Program
+from .population import Population
+
+BINS = 96
+PREDICTIVE_DRAWS = 2**14
+MAX_EXACT_ENTRIES = 2**26
+MAX_EXACT_OUTCOMES = 2**16
+RESOLVED = 0.02
+
+
+@dataclass(frozen=True)
+class KernelTable:
+    """P(outcome | world) over N worlds.
+
+    Attributes:
+        outcomes: `[Y, width]`, sorted when scalar.
+        probs: `[N, Y]`; each row sums to 1.
+        likelihood: Maps outcomes `[B, width]` to `[B, N]`, up to a factor a row. For a continuous reveal it
+            is membership of the outcome's bin.
+        exact: The outcomes are all there are.
+        reveals: Part of the outcome is a noise-free, continuous function of the world.
+        coarse: `[Y]`, true for the nodes of a quadrature rule, each of which stands for its neighbourhood.
+        defect: How far rows were from summing to 1 before they were scaled. Infinite unless the table is
+            exact or a quadrature rule.
+    """
+
+    layout: Layout
+    outcomes: torch.Tensor
+    probs: torch.Tensor
+    likelihood: Callable[[torch.Tensor], torch.Tensor]
+    exact: bool = False
+    reveals: bool = False
+    coarse: torch.Tensor | None = None
+    defect: float = math.inf
+
+    @property
+    def faithful(self) -> bool:
+        """Whether sums over the table are close to expectations over the real outcome."""
+        return self.defect < RESOLVED
+
+
+def tabulate(
+    program: Program,
+    population: Population,
+    computation: Label,
+    history: History,
+    seed: int,
+    bins: int | None = None,
+) -> KernelTable:
+    """The table of `computation`, which must be available after `history`. A stand-in has about `bins` columns."""
+    worlds, bins = population.worlds, bins or BINS
+    layout, revealed = program.layout(computation, history), program.revealed(computation, history)
+
+    def log_likelihood(outcomes: torch.Tensor) -> torch.Tensor:
+        return program.log_likelihood(worlds, computation, history, outcomes, rough=not population.exact)
+
+    def likelihood(outcomes: torch.Tensor) -> torch.Tensor:
+        scores = log_likelihood(outcomes)
+        return (scores - scores.amax(1, True).clamp_min(-1e300)).exp_()
+
+    most = min(MAX_EXACT_OUTCOMES, MAX_EXACT_ENTRIES // len(worlds)) if population.exact else 6 * bins
+    listed = program.finite_kernel(worlds, computation, history, max(most, 2))
+    if listed is not None:
+        return KernelTable(layout, *listed, likelihood, exact=True, defect=0.0)
+    if revealed.any():
+        return _binned(layout, program.simulate(worlds, computation, history, seed), population.weights, bins)
+    rows = systematic(population.weights, PREDICTIVE_DRAWS // (8 if program.loops else 1), seed)
+    draws = program.simulate(worlds.take(rows), computation, history, derive(seed, "draws"))
+    coarse, defect = None, math.inf
+    if layout.width == 1 and not program.kernel(computation, history).computed:
+        nodes, widths, coarse = _rule(draws[:, 0], bins, seed)
+        outcomes = nodes[:, None]
+        scores = log_likelihood(outcomes).T + widths.log()
+        defect = float(population.weights @ (scores.exp().sum(1) - 1).abs())
+    if not defect < RESOLVED:
+        # Predictive draws, equally likely beforehand, with each world's importance ratio.
+        outcomes, places = distinct_rows(representatives(draws, bins))
+        scores = log_likelihood(outcomes).T
+        marginal = (scores + population.weights.log()[:, None]).logsumexp(0)
+        scores, coarse = scores - marginal.clamp_min(-1e300) + places.bincount().double().log(), None
+    used = scores.amax(0) > -math.inf
+    if not used.all():
+        outcomes, scores, coarse = outcomes[used], scores[:, used], None if coarse is None else coarse[used]
+    probs = scores.softmax(1)
+    missed = probs[:, 0].isnan().nonzero()[:, 0]
+    if len(missed):  # worlds that can produce none of the outcomes take the one nearest to a draw of theirs
+        own = program.simulate(worlds.take(missed), computation, history, derive(seed, "missed"))
+        scale = draws.std(0).clamp_min(1e-300)
+        nearest = torch.cdist(own / scale, outcomes / scale).argmin(1)
+        probs[missed] = 0.0
+        probs[missed, nearest] = 1.0
+    return KernelTable(layout, outcomes, probs.contiguous(), likelihood, coarse=coarse, defect=defect)
+
+
+def systematic(weights: torch.Tensor, count: int, seed: int) -> torch.Tensor:
+    """`count` positions along the last dimension, evenly spaced through the cumulative `weights`."""
+    options = {"dtype": torch.float64, "device": weights.device}
+    offset = torch.rand(*weights.shape[:-1], 1, generator=generator(seed, weights.device), **options)  # type: ignore[call-overload]
+    cumulative = weights.cumsum(-1)
+    levels = (torch.arange(count, **options) + offset) / count * cumulative[..., -1:]  # type: ignore[call-overload]
+    return torch.searchsorted(cumulative, levels, right=True).clamp_max(weights.shape[-1] - 1)
+
+
+def _rule(draws: torch.Tensor, bins: int, seed: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """A trapezoid rule for a scalar outcome: nodes, widths, and which nodes skip possible outcomes.
+
+    Nodes are even in the Normal score of the predictive, as a rare outcome is often the one that matters.
+    """
+    ordered, whole = draws.sort().values, bool((draws % 1 == 0).all())
+    knots = torch.linspace(-3.6, 3.6, 25, dtype=torch.float64, device=draws.device)
+    heights = ordered[(torch.special.ndtr(knots) * len(draws)).long()]
+    steps = (torch.arange(bins, dtype=torch.float64, device=draws.device) + derive(seed) % 1000 / 1000) / bins
+    place = (10 * steps - 5 - knots[0]) / (knots[1] - knots[0])
+    left = place.floor().clamp(0, len(knots) - 2).long()
+    nodes = heights[left] + (place - left) * (heights[left + 1] - heights[left])
+    if whole:
+        low, high = float(ordered[0]), float(ordered[-1])
+        margin = 4 + (high - low) // 2
+        if high - low < bins:
+            nodes = torch.arange(low - margin, high + margin + 1, dtype=torch.float64, device=draws.device)
+        nodes = nodes.round()
+    nodes = nodes.unique()
+    if len(nodes) == 1:
+        return nodes, torch.ones_like(nodes), nodes != nodes
+    gaps = nodes.diff()
+    below, above = torch.cat([gaps[:1], gaps]), torch.cat([gaps, gaps[-1:]])
+    widths = (below + above) / 2
+    return nodes, widths, widths > 1 if whole else widths > 0
+
+
+class Cells:
+    """A partition of space into about `count` boxes that hold equally many of `points [N, d]`."""
+
+    def __init__(self, points: torch.Tensor, count: int) -> None:
+        self.cuts: list[tuple[torch.Tensor, torch.Tensor]] = []
+        cells = torch.zeros(len(points), dtype=torch.long, device=points.device)
+        centred = points - points.mean(0)
+        for level in range(max(0, round(math.log2(count)))):
+            sizes = cells.bincount(minlength=2**level)
+            total = lambda values, cells=cells, level=level: values.new_zeros(
+                2**level, values.shape[1]
+            ).index_add_(0, cells, values)
+            spread = total(centred**2) - total(centred) ** 2 / sizes.clamp_min(1)[:, None]
+            axes = spread.argmax(1)
+            along = points.gather(1, axes[cells, None])[:, 0]
+            order = along.argsort()
+            order = order[cells[order].argsort(stable=True)]
+            middles = along[order[(sizes.cumsum(0) - 1 - sizes // 2).clamp(0, len(points) - 1)]]
+            tops = along[order[(sizes.cumsum(0) - 1).clamp(0, len(points) - 1)]]
+            # A median that is also the maximum would split nothing off.
+            middles = torch.where(middles < tops, middles, middles.nextafter(middles - 1 - middles.abs()))
+            self.cuts.append((axes, middles))
+            cells = 2 * cells + (along > middles[cells])
+
+    def __call__(self, points: torch.Tensor) -> torch.Tensor:
+        """The box of each point. Halving the numbers merges neighbours."""
+        cells = torch.zeros(len(points), dtype=torch.long, device=points.device)
+        for axes, middles in self.cuts:
+            cells = 2 * cells + (points.gather(1, axes[cells, None])[:, 0] > middles[cells])
+        return cells
+
+
+def standardised(points: torch.Tensor) -> torch.Tensor:
+    """Columns with mean 0 and, unless constant, deviation 1."""
+    deviation = points.std(0)
+    return torch.where(deviation > 1e-13 * points.abs().amax(0), (points - points.mean(0)) / deviation, 0.0)
+
+
+def _middles(values: torch.Tensor, cells: torch.Tensor) -> torch.Tensor:
+    """For each occupied cell, in order, its member whose first column is the median."""
+    order = values[:, 0].argsort()
+    order, sizes = order[cells[order].argsort(stable=True)], cells.unique(return_counts=True)[1]
+    return values[order[sizes.cumsum(0) - 1 - sizes // 2]]
+
+
+def representatives(draws: torch.Tensor, count: int) -> torch.Tensor:
+    """About `count` of `draws [N, width]`, one from each of as many equally likely boxes."""
+    scaled = standardised(draws)
+    return _middles(draws, Cells(scaled, count)(scaled))
+
+
+def _binned(layout: Layout, shown: torch.Tensor, weights: torch.Tensor, bins: int) -> KernelTable:
+    centre, scale = shown.mean(0), shown.std(0).nan_to_num().clamp_min(1e-300)
+    # Float32 keeps a value that was revealed before in one bin, whatever its rounding.
+    scaled = lambda values: (values.float().double() - centre) / scale
+    partition = Cells(scaled(shown[systematic(weights, min(len(shown), PREDICTIVE_DRAWS), 0)]), bins)
+    cells = partition(scaled(shown))
+    occupied, columns = cells.unique(return_inverse=True)
+    probs = shown.new_zeros(len(shown), len(occupied)).scatter_(1, columns[:, None], 1.0)
+
+    def likelihood(outcomes: torch.Tensor) -> torch.Tensor:
+        nearest = (partition(scaled(outcomes))[:, None] - occupied).abs().argmin(1)
+        return probs.T[nearest]
+
+    return KernelTable(layout, _middles(shown, cells), probs, likelihood, reveals=True)

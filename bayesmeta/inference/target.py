@@ -1,0 +1,242 @@
+"""The posterior density over a sampler's coordinates, for many particles at once."""
+
+import math
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+
+from ..core.history import History
+from ..program.batching import LOOP, Guarded, UserCodeRaised, over_rows
+from ..program.kernel import LOOSE, Scoring
+from ..program.laws import PENALTY
+from ..program.promotion import varies
+from ..program.runner import Program
+from ..program.sandbox import sandbox
+from ..program.worlds import Worlds
+from .coordinates import Chart, Reader
+from .evidence import Term, pins_of, terms_of
+from .observations import grouped
+
+GRAPH_ELEMENTS = 2**20  # a chunk's working size; its gradient keeps some tens of tensors this large
+WHO = "the model"
+Position = tuple[torch.Tensor, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Cloud:
+    """N particles. Their log density at inverse temperature β is `base + β * gain`.
+
+    Attributes:
+        free: `[N, D]` continuous coordinates, in the system that `centred` names.
+        other: The same points in the other system.
+        whole: `[N, K]` values of discrete sites.
+        slope: The gradient of the log density at the β it was asked for, or None.
+    """
+
+    free: torch.Tensor
+    other: torch.Tensor
+    whole: torch.Tensor
+    base: torch.Tensor
+    gain: torch.Tensor
+    slope: torch.Tensor | None
+    centred: bool
+
+    def __len__(self) -> int:
+        return len(self.base)
+
+    def density(self, beta: float) -> torch.Tensor:
+        return self.base + beta * self.gain
+
+    def _combined(self, combine: Any, *others: "Cloud") -> "Cloud":
+        changed: dict[str, Any] = {}
+        for name in (field.name for field in fields(self) if field.name != "centred"):
+            values = [getattr(cloud, name) for cloud in (self, *others)]
+            changed[name] = None if any(value is None for value in values) else combine(*values)
+        return replace(self, **changed)
+
+    def take(self, rows: torch.Tensor) -> "Cloud":
+        return self._combined(lambda values: values[rows])
+
+    def replaced(self, where: torch.Tensor, by: "Cloud") -> "Cloud":
+        return self._combined(
+            lambda old, new: torch.where(where[:, None] if old.dim() > 1 else where, new, old), by
+        )
+
+    def joined(self, *others: "Cloud") -> "Cloud":
+        return self._combined(lambda *values: torch.cat(values), *others)
+
+    @property
+    def violating(self) -> torch.Tensor:
+        """Which particles contradict the data."""
+        return (self.gain < PENALTY / 2) | (self.base < PENALTY / 2)
+
+
+class Target:
+    """The bridge from the posterior at `history[:start]` (the bare prior if 0) to that at `history`."""
+
+    def __init__(self, program: Program, history: History, start: int = 0, bins: int | None = None) -> None:
+        self.program, self.history, self.bins = program, history, bins
+        before, after = grouped(program, history, 0, start), grouped(program, history, start)
+        self.groups = before + after
+        self.pins = pins_of(program, history, self.groups)
+        (old, rough), (new, rougher) = terms_of(program, before, bins), terms_of(program, after, bins)
+        self.terms, self.summarised = old + new, rough or rougher
+        # Row 0 weighs the prior's own factors; column 0 sums to `base` and column 1 to `gain`.
+        counts = torch.cat(
+            [torch.ones(1, dtype=torch.float64, device=program.device), *(t.counts for t in self.terms)]
+        )
+        settled = torch.arange(len(counts), device=program.device) < (
+            1 + sum(len(t.counts) for t in old) if start else 0
+        )
+        self._counts = torch.stack([counts * settled, counts * ~settled], 1)
+        laws: dict[str, Any] = {}
+        first = {name: values[0] for name, values in program.prior.reference.sites.items()}
+        with sandbox(0, program.device):
+            program.prior.run(lambda name, law: laws.update({name: law}) or first[name], weigh=False)
+            self.chart = Chart(laws)
+        self.free, self.ranges = self.chart.free, list(self.chart.ranges)
+        self.breadth = program.prior.breadth
+        for term in self.terms:
+            size = len(term.counts)
+            self.breadth += term.outcomes.numel() * (term.kernel.breadth if term.chart is None else 1)
+            if term.chart is not None:
+                self.free, self.ranges = (
+                    self.free + size * term.chart.free,
+                    self.ranges + size * term.chart.ranges,
+                )
+        self.carries = any(term.chart is not None for term in self.terms)
+        self._key = ("density", frozenset(term.kernel.computation for term in self.terms))
+        self.differentiable = self.free > 0
+        self.evaluations = 0
+
+    @property
+    def loops(self) -> bool:
+        """Whether each particle takes a Python call of its own."""
+        return self.program.mapper.routes.get(self._key) == LOOP
+
+    @property
+    def cost(self) -> float:
+        """Roughly the time to evaluate one particle, in microseconds. A count, so that seeds reproduce."""
+        calls = len(self.chart.slots) + len(self.terms)
+        return 150.0 * calls if self.loops else 0.05 * calls + 0.01 * (self.breadth + self.free)
+
+    def _one(self, position: Position | None, centred: bool, strict: int) -> tuple[torch.Tensor, ...]:
+        """In one world: the log prior, every term's score, and the coordinates as `Reader.found` gives them.
+
+        `strict` is 1 to check the parameters that don't depend on the history, and 2 to check all.
+        """
+        reader = Reader(self.chart, position, centred, self.pins)
+        theta, weight = self.program.prior.run(reader.supply, strict=strict > bool(self.pins), soft=True)
+        world, log_prior, found = Guarded(theta), reader.log_prior, [reader.found()]
+        scores = [sum(reader.log_pinned, weight)[None]]
+        starts = [self.chart.free, self.chart.whole]
+        for term in self.terms:
+            how = Scoring(
+                strict > bool(term.kernel.history or self.pins), soft=True, rough=True, tolerance=LOOSE
+            )
+            if term.chart is None:
+                if position is not None:
+                    scores.append(term.kernel.log_likelihood(world, term.outcomes, how))
+                continue
+            own, size = [], len(term.counts)
+            for kind, width in enumerate((term.chart.free, term.chart.whole) if position else ()):
+                own.append(position[kind][starts[kind] : starts[kind] + size * width].reshape(size, width))  # type: ignore[index]
+                starts[kind] += size * width
+            body = lambda *row, term=term, how=how: _carrying(term, world, how, centred, *row)
+            score, prior, free, whole = over_rows(body, (term.outcomes, *own), size, WHO)
+            scores.append(score)
+            log_prior.append(prior.sum())
+            found.append((free.flatten(), whole.flatten()))
+        other, whole = (
+            torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*found, strict=True)
+        )
+        return sum(log_prior, torch.zeros(())), torch.cat(scores), other, whole
+
+    def _map(self, key: Any, body: Any, inputs: tuple[Any, ...], size: int, seed: int = 0) -> Any:
+        with sandbox(seed, self.program.device):
+            return self.program.mapper.map(key, WHO, body, inputs, size, self.breadth)
+
+    def draw(self, size: int, seed: int) -> Position:
+        """Non-centred coordinates drawn from the bare prior."""
+        return self._map(("draw", self._key), lambda: self._one(None, False, 1)[2:], (), size, seed)
+
+    def evaluate(
+        self,
+        free: torch.Tensor,
+        whole: torch.Tensor,
+        centred: bool,
+        beta: float | None = None,
+        strict: int = 0,
+    ) -> Cloud:
+        """The particles at these coordinates, with the gradient at `beta` if that is given."""
+        self.evaluations += 1
+
+        def body(*position: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            try:
+                return self._one(position, centred, strict)[:3]  # type: ignore[arg-type]
+            except UserCodeRaised:
+                if strict or varies(position[0]):
+                    raise  # otherwise a wild proposal overflowed Python's arithmetic
+                return torch.tensor(-math.inf), torch.zeros(len(self._counts)), position[0]
+
+        pieces, size = [], max(16, GRAPH_ELEMENTS // (self.breadth + self.free))
+        for some, their_whole in zip(free.split(size), whole.split(size), strict=True):
+            wanted = beta is not None and self.differentiable and not self.loops
+            with torch.inference_mode(False), torch.set_grad_enabled(wanted):
+                leaf = some.clone().requires_grad_() if wanted else some
+                log_prior, scores, other = self._map(
+                    self._key, body, (leaf, their_whole), len(some), self.evaluations
+                )
+                sums = scores.nan_to_num(1e6 * PENALTY, 1e6 * PENALTY, PENALTY) @ self._counts
+                base, gain = log_prior + sums[:, 0], sums[:, 1]
+                slope = self._slope(base + beta * gain, leaf) if wanted and beta is not None else None
+            base = base.detach().nan_to_num(-math.inf, -math.inf, -math.inf)
+            pieces.append(Cloud(some, other.detach(), their_whole, base, gain.detach(), slope, centred))
+        return pieces[0].joined(*pieces[1:]) if len(pieces) > 1 else pieces[0]
+
+    def _slope(self, density: torch.Tensor, free: torch.Tensor) -> torch.Tensor | None:
+        try:
+            return torch.autograd.grad(density.sum(), free)[0].nan_to_num_(0.0, 0.0, 0.0)
+        except RuntimeError:  # an operation has no derivative, or wrote over what it needs
+            self.differentiable = False
+            return None
+
+    def worlds(self, free: torch.Tensor, whole: torch.Tensor, centred: bool) -> Worlds:
+        """The worlds at these coordinates."""
+
+        def body(*position: torch.Tensor) -> Any:
+            reader = Reader(self.chart, position, centred, self.pins)  # type: ignore[arg-type]
+            return reader.values, self.program.prior.run(reader.supply, weigh=False)[0]
+
+        return Worlds(*self._map("worlds", body, (free, whole), len(free)), len(free))
+
+    def step_scores(self, worlds: Worlds) -> torch.Tensor:
+        """The log likelihood of each step in each world, `[steps, N]`, from the full data."""
+        scores = torch.zeros(len(self.history), len(worlds), dtype=torch.float64, device=self.program.device)
+        for group in self.groups:
+            outcomes = group.outcomes(self.program.device)
+            scores[group.steps] = self.program.scores(
+                group.kernel, worlds, outcomes, Scoring(False, True, True, LOOSE)
+            )
+        return scores
+
+    def summary_error(self, worlds: Worlds) -> float:
+        """The spread over `worlds` of the difference between the summarised and the full log likelihood."""
+        how, difference = Scoring(False, True, True, LOOSE), self.step_scores(worlds).sum(0)
+        for term in self.terms:
+            difference = difference - term.counts @ self.program.scores(
+                term.kernel, worlds, term.outcomes, how
+            )
+        return float(difference.std().nan_to_num(math.inf)) if difference.min() > PENALTY / 2 else math.inf
+
+
+def _carrying(
+    term: Term, world: Guarded, how: Scoring, centred: bool, outcome: torch.Tensor, *position: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    assert term.chart is not None and term.plan is not None
+    reader, zero = Reader(term.chart, position or None, centred), torch.zeros(())  # type: ignore[arg-type]
+    score = term.kernel.joint(
+        world, term.plan, outcome, how, lambda name, law: (reader.supply(name, law), zero)
+    )
+    return score, sum(reader.log_prior, zero), *reader.found()
