@@ -185,7 +185,7 @@ def speed(arguments):
         moves, network = adjacency(grid), nx.DiGraph()
         network.add_weighted_edges_from((a, b, cost) for a in moves for b, cost in moves[a])
         seconds, counts = np.zeros(3), np.zeros(3)
-        for row in spread(scenarios, arguments.scenarios or 8):
+        for row in spread(scenarios, arguments.scenarios or 6):
             task, tails = grid.task(row.start, row.goal)._replace(successors=moves.__getitem__), set()
             peer = (network, row.start, row.goal, lambda cell, _, h=task.heuristic: h(cell))
             nx.astar_path(*peer, weight=lambda a, _, edge, tails=tails: tails.add(a) or edge["weight"])

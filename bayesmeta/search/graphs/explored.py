@@ -1,7 +1,6 @@
 """The part of a user's graph that has been seen: the one place that calls their functions."""
 
 import math
-from array import array
 from collections.abc import Callable, Hashable, Iterable
 from itertools import islice
 from typing import Any
@@ -49,7 +48,9 @@ class Explored:
         self.h: list[float] = []
         self.parent: list[int] = []
         self.edges: list[range | None] = []
-        self.heads, self.costs = array("i"), array("d")
+        self.heads: list[int] = []
+        self.costs: list[float] = []
+        self._packed = np.empty(0), np.empty(0, np.int32), np.zeros(1, np.int32)
         self.order: list[int] = []
         self.stale: set[int] = set()
         self.goals: set[int] = set()
@@ -75,7 +76,7 @@ class Explored:
             h = 0.0
         else:
             h = self._heuristic(state)
-            if type(h) is not float or not h >= 0:
+            if type(h) is not float or not h >= 0.0:
                 h = float(h) if type(h) is int and h >= 0 else _checked_heuristic(h, state)
         self.states.append(state)
         self.g.append(g)
@@ -86,52 +87,37 @@ class Explored:
 
     def expand(self, node: int) -> list[int]:
         """Spend one expansion on a frontier node; return the successors that are new or now cheaper."""
-        g, number_of, add_head, add_cost = self.g, self._numbers.get, self.heads.append, self.costs.append
-        source, here, first, improved = self.states[node], g[node], len(self.heads), []
-        for pair in self._pairs(source):
+        g, numbers, heads, costs = self.g, self._numbers, self.heads, self.costs
+        source, here, first, improved = self.states[node], g[node], len(heads), []
+        pairs = self._successors(source)
+        for pair in pairs if type(pairs) is list else _listed(pairs, source):
             try:
                 state, cost = pair
-                head = number_of(state)
+                head = numbers.get(state)
             except (TypeError, ValueError):
                 raise ModelError(
                     f"successors({brief(source)}) gave {brief(pair)}. It must give (state, edge_cost) pairs, "
                     "with states that are hashable, such as tuples."
                 ) from None
-            if type(cost) is not float or not 0.0 <= cost < 1e308:
+            if type(cost) is not float or not cost >= 0.0:
                 cost = float(cost) if type(cost) is int and cost >= 0 else _checked_cost(cost, source, state)
+            if head is None:
                 if cost == math.inf:
                     continue
-            if head is None:
                 head = self._add(state, here + cost, node)
                 improved.append(head)
-            elif here + cost < g[head] * SHRINK:
+            elif here + cost < g[head] and here + cost < g[head] * SHRINK:
                 self._improve(head, here + cost, node)
                 improved.append(head)
-            add_head(head)
-            add_cost(cost)
-        self.edges[node] = range(first, len(self.heads))
+            heads.append(head)
+            costs.append(cost)
+        self.edges[node] = range(first, len(heads))
         self.order.append(node)
         if self.goals:
             self._update_incumbent(improved)
         if len(g) > MAX_STATES:
             self.allowance = self.spent
         return improved
-
-    def _pairs(self, state: Hashable) -> list[Any]:
-        given = self._successors(state)
-        try:
-            stream = iter(given)
-        except TypeError:
-            raise ModelError(
-                f"successors({brief(state)}) returned {brief(given)}. It must give (state, edge_cost) pairs: "
-                "an empty list at a dead end."
-            ) from None
-        pairs = list(islice(stream, MAX_SUCCESSORS + 1))
-        if len(pairs) > MAX_SUCCESSORS:
-            raise LimitError(
-                f"State {brief(state)} has more than the limit of {MAX_SUCCESSORS:,} successors."
-            )
-        return pairs
 
     def _improve(self, node: int, g: float, parent: int) -> None:
         self.g[node], self.parent[node] = g, parent
@@ -143,7 +129,7 @@ class Explored:
             if node in self.goals and self.g[node] < self.incumbent:
                 self.incumbent, self.goal = self.g[node], node
 
-    def out_of(self, node: int) -> tuple["array[int]", "array[float]"]:
+    def out_of(self, node: int) -> tuple[list[int], list[float]]:
         """The heads and costs of an expanded node's edges."""
         span = self.edges[node] or range(0)
         return self.heads[span.start : span.stop], self.costs[span.start : span.stop]
@@ -179,12 +165,17 @@ class Explored:
     def _matrix(self) -> Any:
         from scipy.sparse import csr_matrix
 
+        costs, heads, ends = self._packed
+        spans: list[Any] = [self.edges[node] for node in self.order[len(ends) - 1 :]]
+        costs, heads, ends = self._packed = (
+            np.append(costs, self.costs[len(costs) :]),
+            np.append(heads, np.array(self.heads[len(heads) :], np.int32)),
+            np.append(ends, np.array([span.stop for span in spans], np.int32)),
+        )
         # The edges lie in the order of expansion; one more row, an empty one, serves all frontier nodes.
-        ends = [0, *(self.edges[node].stop for node in self.order), len(self.heads)]  # type: ignore[union-attr]
         rows = np.full(len(self.g), self.spent)
         rows[self.order] = np.arange(self.spent)
-        edges = (np.array(self.costs), np.array(self.heads), np.array(ends))
-        return csr_matrix(edges, shape=(self.spent + 1, len(self.g)))[rows]
+        return csr_matrix((costs, heads, np.append(ends, ends[-1])), (self.spent + 1, len(self.g)))[rows]
 
     def frontier(self, trust: bool = True) -> list[int]:
         """Unexpanded nodes that may lead to a cheaper solution; without `trust` in h, by their g alone."""
@@ -205,6 +196,20 @@ class Explored:
             nodes.append(node)
             node = self.parent[node]
         return nodes[::-1]
+
+
+def _listed(pairs: Any, state: Hashable) -> list[Any]:
+    try:
+        stream = iter(pairs)
+    except TypeError:
+        raise ModelError(
+            f"successors({brief(state)}) returned {brief(pairs)}. It must give (state, edge_cost) pairs: "
+            "an empty list at a dead end."
+        ) from None
+    listed = list(islice(stream, MAX_SUCCESSORS + 1))
+    if len(listed) > MAX_SUCCESSORS:
+        raise LimitError(f"State {brief(state)} has more than the limit of {MAX_SUCCESSORS:,} successors.")
+    return listed
 
 
 def _number(value: Any) -> float:

@@ -67,7 +67,7 @@ def _probe_round(graph: Explored, until: int, spacing: int) -> None:
 def _probe_from(graph: Explored, node: int, direction: int, until: int) -> None:
     """Go steeply down h (`direction` 1) or up it (-1) through new states, until moves run short."""
     g, h, spent = graph.g, graph.h, graph.spent
-    heads = graph.out_of(node)[0].tolist()
+    heads = graph.out_of(node)[0]
     while graph.spent < min(until, graph.allowance):
         useful = [head for head in heads if graph.edges[head] is None and g[head] + h[head] < graph.incumbent]
         if not useful:

@@ -29,7 +29,7 @@ def sweep(
     while graph.spent < min(until, graph.allowance):
         before = graph.spent
         _drain(graph, weight * TIE_BREAK, until, line, price, trust)
-        if graph.spent == before:
+        if graph.spent == before or not (paced or graph.stale):
             return
 
 
@@ -59,19 +59,21 @@ def _drain(graph: Explored, weight: float, until: int, line: _Line | None, price
         line.restart()
         behind = 0.0
     settle_at = len(order) * SETTLE_GROWTH + SPARE_REOPENINGS
-    while queue and len(order) < until and len(order) < graph.allowance:
+    expand, bound = graph.expand, graph.incumbent * SHRINK
+    while queue:
         node = heappop(queue)[1]
-        if g[node] < behind or (g[node] + h[node] if trust else g[node]) >= graph.incumbent * SHRINK:
+        fresh = edges[node] is None
+        if not (fresh or node in stale) or g[node] < behind or g[node] + (h[node] if trust else 0.0) >= bound:
             continue
-        if edges[node] is None:
+        if fresh:
+            if len(order) >= until or len(order) >= graph.allowance:
+                return
             if price and not _pays(graph, node, weight, price):
                 continue
-            improved = graph.expand(node)
+            improved = expand(node)
             credit += 1
             if line:
                 behind = line.advance()
-        elif node not in stale:
-            continue
         elif credit:
             improved = graph.reopen(node)
             credit -= 1
@@ -79,6 +81,7 @@ def _drain(graph: Explored, weight: float, until: int, line: _Line | None, price
             return
         else:
             continue
+        bound = graph.incumbent * SHRINK
         for head in improved:
             heappush(queue, (priority(g[head], h[head], weight), head))
 
