@@ -1,6 +1,30 @@
 """Ready policies. A policy is any callable `(belief, objective)`; these also choose for many episodes at once."""
 
+from .bandits import OCBA, UCB1, SequentialHalving, Thompson, TopTwoThompson
+from .best_first import AStar, GreedyBestFirst, WeightedAStar
+from .blind import InformationGain, Uniform
+from .bmps import BMPS
 from .dynamic import Dynamic
-from .myopic import Myopic
+from .myopic import Blinkered, Myopic, VOCPerCost
+from .softmax import Softmax
+from .uct import UCT
 
-__all__ = ["Dynamic", "Myopic"]
+__all__ = [
+    "AStar",
+    "BMPS",
+    "Blinkered",
+    "Dynamic",
+    "GreedyBestFirst",
+    "InformationGain",
+    "Myopic",
+    "OCBA",
+    "SequentialHalving",
+    "Softmax",
+    "Thompson",
+    "TopTwoThompson",
+    "UCB1",
+    "UCT",
+    "Uniform",
+    "VOCPerCost",
+    "WeightedAStar",
+]

@@ -1,16 +1,34 @@
-"""Policies that look one computation ahead."""
+"""Policies that look one computation ahead, or along the repeats of one."""
+
+from collections.abc import Iterable
 
 from torch import Tensor
 
 from ..core import arguments
 from ..core.errors import ArgumentError
+from ..core.history import Step
 from ..core.objectives import Certificate, Objective, Price
-from ..episodes import net, pick
+from ..core.problem import Problem
+from ..episodes import HALT, net, pick
 from ..inference.batched.state import State
 from ..policy import Policy
+from ..voc.blinkered import blinkered
+from ..voc.repeats import Coins
+from .training import Trainer, on_root
 
 
-class Myopic(Policy):
+class StoppingPolicy(Policy):
+    """A policy that weighs computing against stopping, and so has no meaning under `Certificate`."""
+
+    def prepared(self, root: State, objective: Objective, seed: int) -> Policy:
+        if isinstance(objective, Certificate):
+            raise ArgumentError(
+                f"{self!r} can't serve Certificate, where myopic VOC has no meaning. Use Dynamic()."
+            )
+        return self
+
+
+class Myopic(StoppingPolicy):
     """Run the computation of highest myopic VOC. Under a `Budget` it goes on at zero VOC.
 
     Args:
@@ -20,13 +38,67 @@ class Myopic(Policy):
     def __init__(self, cost_weight: float = 1.0) -> None:
         self.cost_weight = arguments.positive("cost_weight", cost_weight)
 
-    def prepared(self, root: State, objective: Objective, seed: int) -> Policy:
-        if isinstance(objective, Certificate):
-            raise ArgumentError(
-                f"{self!r} can't serve Certificate, where myopic VOC has no meaning. Use Dynamic()."
-            )
-        return self
+    @classmethod
+    def tuned(
+        cls,
+        problem: Problem,
+        objective: Objective,
+        *,
+        history: Iterable[Step] = (),
+        episodes: int | None = None,
+        seed: int | None = None,
+    ) -> "Myopic":
+        """The policy with the cost weight that does best in simulation, as in Heindrich and others' MGPO.
+
+        `episodes` counts all the simulated episodes, and by default is as many as take a few seconds.
+        """
+
+        def rule(state: State, weights: Tensor, seed: int) -> Tensor:
+            distinct, places = state.distinct()
+            charges = weights * objective.price * state.menu.costs
+            return pick(state, distinct.myopic()[places] - charges, must_pay=True)
+
+        def fit(root: State, seed: int) -> "Myopic":
+            cls().prepared(root, objective, seed)
+            if not objective.price:
+                return cls()
+            trainer = Trainer(root, objective, rule, root.step_seconds)
+            return cls(*trainer.best([1.0], [(1e-3, 4.0)], episodes, seed))
+
+        return on_root(problem, objective, history, episodes, seed, fit)
 
     def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
         scores = net(state, state.myopic(), self.cost_weight * objective.price)
         return pick(state, scores, must_pay=isinstance(objective, Price))
+
+
+class VOCPerCost(StoppingPolicy):
+    """Run the computation of highest myopic VOC per unit cost. Under a `Price`, stop when none pays."""
+
+    def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
+        gross = state.myopic()
+        return while_paying(state, objective, pick(state, gross / state.menu.costs, must_pay=False), gross)
+
+
+def while_paying(state: State, objective: Objective, slots: Tensor, gross: Tensor | None = None) -> Tensor:
+    """`slots`, except that under a `Price` a row stops when no myopic VOC (`gross`, if known) pays."""
+    if not isinstance(objective, Price):
+        return slots
+    scores = net(state, state.myopic() if gross is None else gross, objective.price)
+    return slots.masked_fill(pick(state, scores, must_pay=True) == HALT, HALT)
+
+
+class Blinkered(StoppingPolicy):
+    """Value each computation as if only it could be repeated, for as long as is best (Hay and others, 2012).
+
+    The value is exact for Beta arms and small discrete problems, and found on a grid for Gaussians. Otherwise
+    the first run is exact and later ones are taken as Normal. Without repeats this is `Myopic`.
+    """
+
+    def __init__(self) -> None:
+        self._coins = Coins()
+
+    def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
+        distinct, places = state.distinct()
+        scores = blinkered(distinct, objective.price, self._coins)
+        return pick(state, scores[places], must_pay=isinstance(objective, Price))

@@ -1,0 +1,157 @@
+"""Policies that choose without regard to what is at stake."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import arguments, seeds
+from ..core.errors import ArgumentError, BayesmetaError
+from ..core.losses import LogLoss
+from ..core.objectives import Certificate, Objective
+from ..core.problem import Problem
+from ..episodes import pick
+from ..inference.batched.base import padded
+from ..inference.batched.state import State
+from ..inference.batched.weighted import WeightedBeliefs
+from ..inference.belief import Belief, infer
+from ..policy import Policy
+from ..voc.perfect import information_gain
+from .arms import check_ends
+from .myopic import while_paying
+
+
+class Uniform(Policy):
+    """Run the computation that has run least often, until the budget is spent or a certificate is found."""
+
+    def prepared(self, root: State, objective: Objective, seed: int) -> Policy:
+        if not isinstance(objective, Certificate):
+            check_ends(self, root, objective)
+        return self
+
+    def begin(self, start: State) -> Policy:
+        policy = Uniform()
+        policy._start, policy._runs = start, start.budget.new_zeros(len(start), 1)
+        policy._earlier = Counter(start.rules.root.history.computations)
+        return policy
+
+    _start: State
+    _runs: Tensor  # `[episodes, labels]`, numbered by the start's rules
+    _earlier: Counter[Any]
+
+    def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
+        offered, rules = state.menu.labels, self._start.rules
+        if not state.rules.labels:
+            return pick(state, state.menu.costs, must_pay=False)
+        numbers = offered.new_tensor([rules.number(c) for c in state.rules.labels])
+        earlier = self._runs.new_tensor([self._earlier[c] for c in rules.labels])
+        self._runs = padded(self._runs, len(earlier))
+        runs = (self._runs[state.ids] + earlier).take_along_dim(numbers[offered], 1)
+        return pick(state, 1 / (1 + runs), must_pay=False)
+
+    def observe(self, ids: Tensor, labels: Tensor, outcomes: Tensor) -> None:
+        self._runs[ids, labels] += 1
+
+
+class InformationGain(Policy):
+    """Run the computation that tells most about `target(theta)`, or about all of Θ.
+
+    Information has no price, so under a `Price` it stops when no myopic VOC pays.
+
+    Args:
+        per_cost: Divide the information by the cost.
+    """
+
+    def __init__(self, target: Callable[[Any], Any] | None = None, *, per_cost: bool = False) -> None:
+        if target is not None and not callable(target):
+            raise ArgumentError(f"target must be a function of theta, not {arguments.brief(target)}.")
+        arguments.instance("per_cost", per_cost, bool)
+        self.target, self.per_cost = target, per_cost
+        self._belief: Belief | None = None
+        self._guessing: State | None = None
+
+    @property
+    def follows_histories(self) -> bool:  # type: ignore[override]
+        return self.target is not None
+
+    @property
+    def batch_size(self) -> int:  # type: ignore[override]
+        return Policy.batch_size if self.target is None else 256
+
+    def prepared(self, root: State, objective: Objective, seed: int) -> Policy:
+        if self.target is None:
+            return self
+        policy, problem, history = copy.copy(self), root.rules.problem, root.rules.root.history
+        policy._belief = infer(problem, history, seed=seed)
+        if root.rules.static:
+            # Information about a discrete target is myopic VOC under its log loss, which comes in batches.
+            guessing = Problem(
+                problem.prior,
+                problem.observe,
+                problem.computations,
+                loss=LogLoss(self.target),
+                repeat=problem.repeat,
+            )
+            with suppress(BayesmetaError):
+                policy._guessing = infer(guessing, history, seed=seed).plan(1.0, lambda own: own)
+        return policy
+
+    def _alone(self, root: State, objective: Objective, seed: int) -> Policy:
+        return self
+
+    def __call__(self, belief: Belief, objective: Objective, *, seed: int | None = None) -> Any:
+        policy = copy.copy(self)
+        policy._belief = belief
+        return Policy.__call__(policy, belief, objective, seed=seed)
+
+    def begin(self, start: State) -> Policy:
+        policy = copy.copy(self)
+        policy._tracked = torch.full_like(start.ids, self._guessing is not None, dtype=torch.bool)
+        if self._guessing is not None:
+            policy._weights = self._guessing.beliefs.take(0 * start.ids).weights  # type: ignore[attr-defined]
+        return policy
+
+    _tracked: (
+        Tensor  # the episodes whose posterior the `_weights` on the guessing problem's worlds still cover
+    )
+    _weights: Tensor
+
+    def _guesses(self, ids: Tensor) -> State:
+        assert self._guessing is not None and isinstance(self._guessing.beliefs, WeightedBeliefs)
+        beliefs = replace(self._guessing.beliefs, weights=self._weights[ids], tally=0 * ids)
+        return State(self._guessing.rules, beliefs, self._guessing.budget[0 * ids], ids)
+
+    def observe(self, ids: Tensor, labels: Tensor, outcomes: Tensor) -> None:
+        if (kept := self._tracked[ids]).any():
+            guesses = self._guesses(ids[kept])
+            options = guesses.menu.options[0, labels[kept]]
+            self._tracked[ids[kept]] = guesses.beliefs.admits(options, outcomes[kept])
+            self._weights[ids[kept]] = guesses.beliefs.updated(options, outcomes[kept]).weights  # type: ignore[attr-defined]
+
+    def _about_target(self, state: State, seed: int) -> Tensor:
+        assert self._belief is not None and state.nodes is not None
+        gains = state.budget.new_zeros(state.open.shape)
+        tracked = self._tracked[state.ids]
+        if self._guessing is not None and tracked.any():
+            offered = [self._guessing.menu and self._guessing.rules.number(c) for c in state.rules.labels]
+            gains[tracked] = self._guesses(state.ids[tracked]).myopic()[:, offered or [0]]
+        labels, known = state.menu.labels.expand_as(gains), {}
+        for row in (~tracked & state.open.any(-1)).nonzero()[:, 0].tolist():
+            node = state.nodes[row]
+            if node not in known:
+                belief = self._belief.at(node.history)
+                known[node] = information_gain(belief, self.target, seed=seeds.derive(seed, row))
+            own = (known[node].get(state.rules.labels[n], 0.0) for n in labels[row].tolist())
+            gains[row] = gains.new_tensor([max(0.0, float(gain)) for gain in own])
+        return gains
+
+    def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
+        gains = state.information() if self.target is None else self._about_target(state, seed)
+        gains = gains.clamp_max(1e200)  # revealing a continuous quantity tells infinitely much
+        slots = pick(state, gains / state.menu.costs if self.per_cost else gains, must_pay=False)
+        return while_paying(state, objective, slots)

@@ -1,0 +1,107 @@
+"""Bayesian metalevel policy search (Callaway, Gul, Krueger, Griffiths and Lieder, 2018)."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..core import arguments
+from ..core.errors import ArgumentError
+from ..core.history import Step
+from ..core.objectives import Objective, Price
+from ..core.problem import Problem
+from ..episodes import pick
+from ..inference.batched.state import State
+from ..policy import Policy
+from ..voc.features import feature_seconds, features
+from .myopic import StoppingPolicy
+from .training import Trainer, on_root
+
+# Training searches the weights of VOI1, VPI and VPI_sub over the cost's. These ranges take in cost weights under
+# the paper's least of 1, which help where myopic VOC is a good guide but stops too early.
+RANGES = [(0.03, 8.0), (3e-4, 0.5), (1e-3, 1.5)]
+
+
+class BMPS(StoppingPolicy):
+    """Run the computation with the highest `w1 VOI1 + w2 VPI + w3 VPI_sub - w4 price cost`.
+
+    VOI1 is myopic VOC, VPI the value of perfect information, and VPI_sub the value of knowing all that the
+    computation is relevant to. Under a `Price` it stops when no score is positive. Under a `Budget` it divides
+    the score by the cost.
+
+    Args:
+        weights: `(w1, w2, w3, w4)`. Without them it trains on the first problem and objective that it is given,
+            and again if the problem or price changes or the budget grows.
+    """
+
+    def __init__(self, weights: Sequence[float] | None = None) -> None:
+        self.weights = None if weights is None else _checked(weights)
+        self._trained: tuple[Problem, Objective, Policy] | None = None
+
+    @classmethod
+    def train(
+        cls,
+        problem: Problem,
+        objective: Objective,
+        *,
+        history: Iterable[Step] = (),
+        episodes: int | None = None,
+        seed: int | None = None,
+    ) -> "BMPS":
+        """The policy with the weights that do best in simulation.
+
+        `episodes` counts all the simulated episodes, and by default is as many as take a few seconds.
+        """
+        fit = lambda root, seed: cls()._fitted(root, objective, episodes, seed)
+        return on_root(problem, objective, history, episodes, seed, fit)
+
+    def _fitted(self, root: State, objective: Objective, episodes: int | None, seed: int) -> "BMPS":
+        super().prepared(root, objective, seed)
+        rule = lambda state, ratios, seed: _choice(state, objective, ratios, seed)
+        trainer = Trainer(root, objective, rule, feature_seconds(root))
+        ratios = trainer.best([1.0, 0.0, 0.0], RANGES, episodes, seed)
+        return BMPS([float(f"{weight / sum(ratios):.4g}") for weight in (*ratios, 1.0)])
+
+    def prepared(self, root: State, objective: Objective, seed: int) -> Policy:
+        if self.weights is None:
+            return self._fitted(root, objective, None, seed)
+        return super().prepared(root, objective, seed)
+
+    def _alone(self, root: State, objective: Objective, seed: int) -> Policy:
+        if self._trained is not None:
+            problem, known, policy = self._trained
+            same = problem is root.rules.problem and (type(known), known.price) == (
+                type(objective),
+                objective.price,
+            )
+            if same and objective.budget <= known.budget:
+                return policy
+        policy = self.prepared(root, objective, seed)
+        if self.weights is None:
+            self._trained = (root.rules.problem, objective, policy)
+        return policy
+
+    def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
+        assert self.weights is not None, "prepared() gives the trained policy"
+        weights = state.budget.new_tensor(self.weights)
+        return _choice(state, objective, (weights[:3] / weights[3])[None], seed)
+
+
+def _checked(weights: Sequence[float]) -> tuple[float, ...]:
+    own = [arguments.real("weights", weight) for weight in weights] if isinstance(weights, Iterable) else []
+    if len(own) != 4 or not all(0 <= weight < torch.inf for weight in own) or not own[3] or not any(own[:3]):
+        raise ArgumentError(
+            "weights must be those of VOI1, VPI, VPI_sub and cost: four finite numbers of at least 0, with the "
+            f"last and one other above 0, not {arguments.brief(weights)}."
+        )
+    return tuple(own)
+
+
+def _choice(state: State, objective: Objective, ratios: Tensor, seed: int) -> Tensor:
+    """Each row's slot, given the features' weights over the cost's, `ratios [1 or B, 3]`."""
+    distinct, places = state.distinct()
+    *values, useful = (feature[places] for feature in features(distinct, seed))
+    gross = sum(ratios[:, n, None] * value for n, value in enumerate(values)) * useful
+    costs = state.menu.costs
+    scores = gross - objective.price * costs if objective.price else gross / costs
+    return pick(state, scores, must_pay=isinstance(objective, Price))

@@ -1,0 +1,77 @@
+"""A noisy chooser, as in models of human metareasoning."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import arguments, seeds
+from ..core.actions import STOP
+from ..core.errors import ArgumentError, PolicyError
+from ..core.estimates import Values
+from ..core.objectives import Certificate, Objective, Price, check_objective
+from ..episodes import HALT, net
+from ..inference.batched.state import State
+from ..inference.belief import Belief
+from ..voc.myopic import myopic_voc
+from .myopic import StoppingPolicy
+
+Valuer = Callable[[Belief, Objective], Values]
+
+
+class Softmax:
+    """Returns each computation's probability, in proportion to `exp(value / temperature)`.
+
+    Under a `Price`, stopping competes too, with a value of 0.
+
+    Args:
+        values: A function `(belief, objective) -> Values`, such as `dynamic_voc`.
+        temperature: In the units of the values. Near 0 the best is certain.
+    """
+
+    def __new__(cls, values: Valuer = myopic_voc, temperature: float = 1.0) -> "Softmax":
+        # Only myopic VOC has a batched form; `evaluate` calls any other function belief by belief.
+        return super().__new__(_MyopicSoftmax if cls is Softmax and values is myopic_voc else cls)
+
+    def __init__(self, values: Valuer = myopic_voc, temperature: float = 1.0) -> None:
+        if not callable(values):
+            raise ArgumentError(
+                f"values must be a function (belief, objective), not {arguments.brief(values)}."
+            )
+        self.values, self.temperature = values, arguments.positive("temperature", temperature)
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return (self.values,)
+
+    def __call__(self, belief: Belief, objective: Objective, *, seed: int | None = None) -> Any:
+        arguments.instance("belief", belief, Belief)
+        check_objective(objective)
+        if isinstance(objective, Certificate) and belief.certifies:
+            return {STOP: 1.0}
+        with seeds.ambient(seeds.resolve(seed)):
+            values = self.values(belief, objective)
+        if not isinstance(values, Values):
+            raise PolicyError(
+                f"values must return a Values, as myopic_voc does, not {arguments.brief(values)}."
+            )
+        scores: dict[Any, float] = {c: values[c].value for c in values if objective.affords(values.costs[c])}
+        if isinstance(objective, Price) or not scores:
+            scores[STOP] = 0.0
+        probs = self._probabilities(torch.tensor(list(scores.values()), dtype=torch.float64).nan_to_num())
+        return dict(zip(scores, probs.tolist(), strict=True))
+
+    def _probabilities(self, scores: Tensor) -> Tensor:
+        return ((scores - scores.amax(-1, keepdim=True)) / self.temperature).softmax(-1)
+
+    def __repr__(self) -> str:
+        return f"Softmax({getattr(self.values, '__name__', self.values)}, temperature={self.temperature!r})"
+
+
+class _MyopicSoftmax(Softmax, StoppingPolicy):
+    def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
+        scores = net(state, state.myopic(), objective.price).masked_fill(~state.open, -torch.inf)
+        may_stop = ~state.open.any(-1, keepdim=True) | isinstance(objective, Price)
+        probs = self._probabilities(torch.cat([scores, may_stop.double().log()], -1))
+        slots = torch.multinomial(probs, 1, generator=seeds.generator(seed, probs.device))[:, 0]
+        return slots.masked_fill(slots == scores.shape[1], HALT)

@@ -1,0 +1,141 @@
+"""Blinkered VOC (Hay and others, 2012): a computation's value if only that one may ever run again."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..core.objectives import COST_TOLERANCE
+from ..episodes import net
+from ..inference.batched.base import Unlistable
+from ..inference.batched.hashing import mix
+from ..inference.batched.parts import Blocks
+from ..inference.batched.product import ProductBeliefs
+from ..inference.batched.state import State
+from ..inference.families import BetaFamily
+from .repeats import MAX_TRIALS, Coins, later_signal_value
+
+# The work, by formula, that one row may spend on listing the outcomes of repeats. It is shared among the slots,
+# and a share under MIN_STATES is not worth starting on.
+LISTING_SECONDS = 2e-3
+MIN_STATES, MAX_STATES = 32, 1_024
+PIECE_NUMBERS = 2**24
+# Free flips are summed and need no lattice. Beyond this many, a further flip changes next to nothing.
+MAX_FREE_TRIALS = 10_000
+
+
+def blinkered(state: State, price: float, coins: Coins) -> Tensor:
+    """`[B, M]`, the net value of running each slot and then repeating it for as long as is best.
+
+    Beta coins have an exact lattice, remembered in `coins`. Other exact beliefs list their outcomes as far
+    as `LISTING_SECONDS` allows. What lies beyond that is valued as a Normal signal, which it is for Gaussians.
+    """
+    if not state.rules.problem.repeat:
+        return net(state, state.myopic(), price)
+    values = _of_coins(state, price, coins)
+    rest = values.isnan() & state.open
+    if rest.any():
+        values = torch.where(rest, _of_others(state, price, rest), values)
+    return values.nan_to_num(0)
+
+
+def _runs_left(state: State) -> Tensor:
+    return (state.budget.clamp_max(1e15)[:, None] / state.menu.costs + COST_TOLERANCE).floor()
+
+
+def _of_coins(state: State, price: float, coins: Coins) -> Tensor:
+    """The values of the slots that flip one Beta coin, on which two decisions turn; NaN elsewhere."""
+    beliefs, values = state.beliefs, state.budget.new_full(state.open.shape, torch.nan)
+    if not (isinstance(beliefs, ProductBeliefs) and state.rules.static):
+        return values
+    places = beliefs.catalogue.places[:, :, state.menu.options[0]]
+    for number, part in enumerate(beliefs.parts):
+        slots = ((places[0, 0] == number) & (places[1:, 0] < 0).all(0)).nonzero()[:, 0]
+        if not (isinstance(part, Blocks) and isinstance(part.family, BetaFamily) and len(slots)):
+            continue
+        counts, terms, blocks = part.select(places[0, 1, slots][None])
+        gaps, scores = part.stakes.contest(beliefs.means, blocks)
+        if gaps.shape[-1] > 1:
+            continue
+        # Seen from the side that is behind, and in units of the coin's rate.
+        slopes, scale = scores[..., 0, 0], scores[..., 0, 0].abs().clamp_min(1e-300)
+        a, b = torch.where(slopes[..., None] < 0, counts.flip(-1), counts).unbind(-1)
+        rival = (a / (a + b) + gaps[..., 0] / scale).clamp_max(1).masked_fill(slopes == 0, 1)
+        fees = (price * state.menu.costs[:, slots]).expand_as(a)
+        trials, charges = terms[0].expand_as(a), fees / scale
+        runs = _runs_left(state)[:, slots].minimum(Coins.useful_runs(a, b, rival, trials, charges))
+        most = ((MAX_TRIALS if price else MAX_FREE_TRIALS) / trials).floor()
+        # A series that is cut short must still dwarf what is known; if it doesn't, the coin is nearly Normal.
+        fits = (runs <= most) | ((most >= 16) & (4 * (a + b) <= most * trials))
+        own = torch.where((rival >= 1) | (trials == 0), -fees, torch.nan)
+        if (asked := fits & own.isnan() & state.open[:, slots]).any():
+            questions = (x[asked] for x in (a, b, rival, trials, charges, runs.minimum(most)))
+            own[asked] = coins.values(*questions) * scale.expand_as(a)[asked]
+        values[:, slots] = own
+    return values
+
+
+def _of_others(state: State, price: float, wanted: Tensor) -> Tensor:
+    values = net(state, state.myopic(), price)
+    numbers, seconds = state.beliefs.footprint(1)
+    each = seconds if state.rules.static else state.step_seconds
+    allowance = min(MAX_STATES, int(LISTING_SECONDS / (each * state.open.shape[1])))
+    rows, slots = wanted.nonzero().unbind(-1)
+    if state.beliefs.exact and allowance >= MIN_STATES:
+        try:
+            pieces = torch.arange(len(rows)).split(max(1, PIECE_NUMBERS // (numbers * allowance)))
+            later = [_listed(state.take(rows[p]), slots[p], price, allowance) for p in pieces]
+            return values.index_put((rows, slots), torch.cat(later), accumulate=True)
+        except Unlistable:
+            pass
+    if _has_outlook(state):
+        kinks = (x.expand(*wanted.shape, *x.shape[2:])[rows, slots] for x in state.outlook())
+        charges = price * state.menu.costs.expand_as(wanted)[rows, slots]
+        values[rows, slots] += later_signal_value(*kinks, charges, _runs_left(state)[rows, slots])  # type: ignore[call-arg]
+    return values
+
+
+def _has_outlook(state: State) -> bool:
+    return state.fixed_decisions and not state.beliefs.logarithmic
+
+
+def _listed(state: State, slots: Tensor, price: float, allowance: int) -> Tensor:
+    """`[B]`, what the option of repeating `slots` adds to running them once, over merged outcomes."""
+    state = replace(state, ids=torch.arange(len(state), device=slots.device))
+    labels, spent, layers = state.at(state.menu.labels, slots), torch.zeros_like(slots), []
+    while len(state):
+        parents, outcomes, probs = state.beliefs.branches(state.at(state.menu.options, slots))
+        spent += state.ids[parents].bincount(minlength=len(spent))
+        # Repeats multiply outcomes long before they merge, so the allowance is checked on the transitions.
+        cut = spent[state.ids] > 2 * allowance
+        later = torch.zeros_like(state.budget)
+        if cut.any() and _has_outlook(state):
+            later[cut] = _as_signal(state.take(cut.nonzero()[:, 0]), slots[cut], price)
+        parents, outcomes, probs = (x[~cut[parents]] for x in (parents, outcomes, probs))
+        if not len(parents):
+            layers.append((later, parents, probs, parents, probs))
+            break
+        children = state.take(parents).updated(slots[parents], outcomes)
+        offered = (children.menu.labels == labels[children.ids, None]) & children.open
+        slots = offered.max(-1).indices
+        going = offered.any(-1) & (children.headroom() > price * children.at(children.menu.costs, slots))
+        keys = children.keys()
+        if state.rules.static:  # a run that can't change the belief is worth nothing, however often
+            going &= (keys != state.keys()[parents]) | (probs < 1 - 1e-12)
+        kept = going.nonzero()[:, 0]
+        distinct, targets = (keys[kept] + mix(children.ids[kept] + 1)).unique(return_inverse=True)
+        examples = torch.empty_like(distinct).scatter_(0, targets, kept)
+        state, slots, gains = children.take(examples), slots[examples], probs[:0]
+        if len(state):
+            gains = state.myopic(slots[:, None])[:, 0] - price * state.at(state.menu.costs, slots)
+        layers.append((later, parents[kept], probs[kept], targets, gains))
+    values = layers[-1][-1]  # there are none past the last layer
+    for later, parents, probs, targets, gains in reversed(layers):
+        values = later.index_add(0, parents, probs * (gains + values).clamp_min(0)[targets])
+    return values
+
+
+def _as_signal(state: State, slots: Tensor, price: float) -> Tensor:
+    gaps, sds, worth = (x[:, 0] for x in state.beliefs.outlook(state.at(state.menu.options, slots)[:, None]))
+    charges = price * state.at(state.menu.costs, slots)
+    return later_signal_value(gaps, sds, worth, charges, _runs_left(state).gather(1, slots[:, None])[:, 0])

@@ -1,0 +1,175 @@
+"""The value-of-information features of BMPS (Callaway and others, 2018), for a batch of states."""
+
+from functools import lru_cache
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..inference.batched.lines import excess
+from ..inference.batched.parts import Blocks
+from ..inference.batched.product import ProductBeliefs
+from ..inference.batched.state import State
+from ..inference.families import BetaFamily, FiniteFamily, NormalFamily, quantile_index
+
+# Quasi-random worlds behind the values of perfect information: the most, and the fewest, for large problems.
+MOST_DRAWS, FEWEST_DRAWS = 256, 64
+NUMBERS_PER_ROW = 2**16
+PIECE_NUMBERS = 2**20
+
+
+class Features(NamedTuple):
+    """VOI1 `[B, M]`, VPI `[B, 1]` and VPI_sub `[B, M]`; `useful [B, M]` is false where a run can change nothing."""
+
+    myopic: Tensor
+    perfect: Tensor
+    relevant: Tensor
+    useful: Tensor
+
+
+def features(state: State, seed: int) -> Features:
+    """VPI_sub is the value of learning everything that is *relevant* to a computation.
+
+    For independent blocks, that is every block in the utility of a decision that the computation's own block
+    is in: an arm's mean, or all nodes on the paths through a node. Otherwise it is the signal that the
+    computation measures, taken as Normal.
+    """
+    beliefs, myopic = state.beliefs, state.myopic()
+    part = _only_part(state)
+    if part is not None:
+        perfect, relevant = _reach(part).values(part, beliefs.means, seed)
+        relevant = relevant.take_along_dim(part.readings.blocks[state.menu.options], 1)
+    else:
+        perfect = torch.cat([_perfect(piece, seed) for piece in state.pieces(256)])
+        signal = state.fixed_decisions and not beliefs.logarithmic
+        relevant = excess(*state.outlook()[:2]).sum(-1).minimum(perfect[:, None]) if signal else myopic
+    useful = torch.ones_like(state.open)
+    if state.rules.static and part is None:
+        useful = state.information() > 0
+    elif state.rules.static and part is not None:
+        useful = part.family.worth(*part.select(state.menu.options)[:2]).isfinite()
+    relevant = relevant.maximum(myopic)
+    perfect = perfect[:, None].maximum((relevant * state.open).amax(-1, keepdim=True))
+    return Features(myopic, perfect, relevant, useful)
+
+
+def feature_seconds(state: State) -> float:
+    """Roughly what `features` takes for one row. A formula, so that effort doesn't depend on the clock."""
+    part = _only_part(state)
+    return 3 * state.step_seconds + (3e-9 * _reach(part).draws * _reach(part).numbers if part else 3e-5)
+
+
+def _only_part(state: State) -> Blocks | None:
+    """The independent blocks, if every computation reads one of them and nothing else is uncertain."""
+    beliefs = state.beliefs
+    if not isinstance(beliefs, ProductBeliefs) or not state.menu or beliefs.catalogue.uniform != 0:
+        return None
+    part = beliefs.parts[0]
+    return part if isinstance(part, Blocks) and len(beliefs.parts) == 2 else None  # the last is pure noise
+
+
+def _perfect(state: State, seed: int) -> Tensor:
+    beliefs = state.beliefs
+    if isinstance(beliefs, ProductBeliefs):
+        draws = beliefs.sample_utilities(FEWEST_DRAWS, seed)
+        return (draws.amax(-1) - draws.take_along_dim(state.leaders()[:, None, None], -1)[..., 0]).mean(-1)
+    if state.fixed_decisions:
+        return state.headroom()
+    best = state.best()  # first, as it may add decisions
+    return beliefs.weights.double() @ beliefs.tables.utilities.amax(-1) - best  # type: ignore[attr-defined]
+
+
+class _Reach:
+    """The S distinct sets of relevant blocks, and the decisions that each set moves."""
+
+    def __init__(self, coefficients: Tensor) -> None:
+        enters = (coefficients != 0).any(1).double()
+        sets, self.set_of_block = (enters @ enters.T > 0).unique(dim=0, return_inverse=True)
+        moved = sets.double() @ enters > 0
+        self.blocks, self.decisions = _members(sets), _members(moved)
+        scores = coefficients[self.blocks].take_along_dim(self.decisions[:, None, None], -1)
+        self.scores = (scores * sets.gather(1, self.blocks)[..., None, None]).flatten(1, 2).float()
+        self.all_scores = coefficients.flatten(0, 1).float()
+        self.numbers = len(sets) * sum(self.scores.shape[1:]) + sum(self.all_scores.shape)
+        self.draws = MOST_DRAWS if self.numbers * MOST_DRAWS <= NUMBERS_PER_ROW else FEWEST_DRAWS
+
+    def values(self, part: Blocks, means: Tensor, seed: int) -> tuple[Tensor, Tensor]:
+        """VPI `[B]`, and VPI_sub of each block `[B, blocks]`."""
+        perfect, relevant = [], []
+        leads = (means - means.amax(-1, keepdim=True)).float()
+        for rows in torch.arange(len(means), device=means.device).split(
+            max(1, PIECE_NUMBERS // (self.numbers * self.draws))
+        ):
+            shifts, own = _shifts(part.take(rows), self.draws, seed), leads[rows]  # [B, blocks, K, N]
+            perfect.append((self.all_scores.T @ shifts.flatten(1, 2) + own[..., None]).amax(1).mean(-1))
+            known = shifts[:, self.blocks].flatten(2, 3)
+            moved = self.scores * known if self.scores.shape[1:] == (1, 1) else self.scores.mT @ known
+            inside = moved.add_(own[:, self.decisions, None]).amax(2)
+            places = self.decisions.expand(len(rows), -1, -1)
+            outside = own[:, None].expand(-1, len(self.blocks), -1).scatter(2, places, -torch.inf).amax(-1)
+            relevant.append(inside.maximum(outside[..., None]).mean(-1))
+        return torch.cat(perfect).double(), torch.cat(relevant).double()[:, self.set_of_block]
+
+
+_reaches: WeakKeyDictionary[object, _Reach] = WeakKeyDictionary()
+
+
+def _reach(part: Blocks) -> _Reach:
+    if part.readings not in _reaches:
+        _reaches[part.readings] = _Reach(part.stakes.values)
+    return _reaches[part.readings]
+
+
+def _members(sets: Tensor) -> Tensor:
+    """The positions of each row's true entries, padded to one width with positions of false ones."""
+    return sets.byte().argsort(dim=-1, descending=True, stable=True)[:, : max(1, int(sets.sum(-1).max()))]
+
+
+def _shifts(part: Blocks, draws: int, seed: int) -> Tensor:
+    """`[B, blocks, K, N]` draws of the blocks' features less their means, the same quantiles in every row."""
+    family, state = part.family, part.state
+    ranks = _ranks(state.shape[1], draws).to(state.device)
+    if isinstance(family, NormalFamily):
+        return (state[..., 1:].sqrt().float() * _normal_slices(draws).to(state.device)[ranks])[:, :, None]
+    if isinstance(family, BetaFamily):
+        distinct, places = np.unique(torch.view_as_complex(state.contiguous()).cpu(), return_inverse=True)
+        slices = torch.stack([_beta_slices(z.real, z.imag, draws) for z in distinct.tolist()]).to(
+            state.device
+        )
+        return slices[ranks.new_tensor(places).view(state.shape[:2])].take_along_dim(ranks[None], -1)[
+            :, :, None
+        ]
+    means = family.features(state)
+    if isinstance(family, FiniteFamily):
+        chosen = quantile_index(means[:, :, None], (ranks + 0.5) / draws)[:, :, None]
+        sampled = (chosen == torch.arange(means.shape[-1], device=state.device)[:, None]).float()
+    else:
+        states = state[:, :, None].expand(-1, -1, draws, -1).cpu().numpy()
+        sampled = (
+            torch.from_numpy(family.sample(states, np.random.default_rng(seed))).to(state.device).mT.float()
+        )
+    return sampled - sampled.mean(-1, keepdim=True)
+
+
+@lru_cache(16)
+def _ranks(blocks: int, draws: int) -> Tensor:
+    """`[blocks, draws]`: which of `draws` equally likely slices of its law each block takes in each world."""
+    engine = torch.quasirandom.SobolEngine(min(blocks, 20_000), scramble=True, seed=0)
+    return engine.draw(draws).T.argsort().argsort()[torch.arange(blocks) % 20_000]
+
+
+@lru_cache(4)
+def _normal_slices(draws: int) -> Tensor:
+    """The mean of each equally likely slice, which unlike its midpoint keeps the tails' weight."""
+    edges = torch.special.ndtri(torch.linspace(0, 1, draws + 1, dtype=torch.float64))
+    return (-(edges**2 / -2).exp().diff() * draws / (2 * torch.pi) ** 0.5).float()
+
+
+@lru_cache(2**14)
+def _beta_slices(a: float, b: float, draws: int) -> Tensor:
+    from scipy.special import betainc, betaincinv
+
+    below = betainc(a + 1, b, betaincinv(a, b, np.linspace(0, 1, draws + 1)))
+    return torch.from_numpy(a / (a + b) * (np.diff(below) * draws - 1)).float()
