@@ -1,5 +1,6 @@
 """Which computation should I run next, or should I stop and decide?"""
 
+from . import policies, problems, search
 from .core.actions import STOP, WAIT, Stop
 from .core.errors import (
     ArgumentError,
@@ -15,3 +16,46 @@ from .core.history import History
 from .core.losses import LogLoss, ZeroOne
 from .core.objectives import Budget, Certificate, Price
 from .core.problem import Problem
+from .evaluation.evaluate import evaluate
+from .evaluation.result import Evaluation
+from .inference.belief import Belief, infer
+from .planning.dynamic import dynamic_voc
+from .planning.solver import Solution, solve
+from .voc.myopic import myopic_voc
+from .voc.perfect import evpi, evppi, information_gain
+
+__all__ = [
+    "ArgumentError",
+    "BayesmetaError",
+    "Belief",
+    "Budget",
+    "Certificate",
+    "Estimate",
+    "Evaluation",
+    "History",
+    "HistoryError",
+    "InferenceError",
+    "LimitError",
+    "LogLoss",
+    "ModelError",
+    "PolicyError",
+    "Price",
+    "Problem",
+    "STOP",
+    "Solution",
+    "Stop",
+    "Values",
+    "WAIT",
+    "ZeroOne",
+    "dynamic_voc",
+    "evaluate",
+    "evpi",
+    "evppi",
+    "infer",
+    "information_gain",
+    "myopic_voc",
+    "policies",
+    "problems",
+    "search",
+    "solve",
+]

@@ -21,7 +21,7 @@ def plain(outcome: Any) -> Any:
     if type(outcome) in (int, float, bool):
         value, finite = outcome, math.isfinite(outcome)
     else:
-        array = np.array(outcome.detach().cpu() if isinstance(outcome, torch.Tensor) else outcome)
+        array = np.array(outcome.numpy(force=True) if isinstance(outcome, torch.Tensor) else outcome)
         if array.dtype.kind not in "biuf":
             raise HistoryError(f"the outcome {brief(outcome)} is not a number, array or dict of those.")
         array = array.astype(np.float64) if array.dtype.kind == "f" else array

@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -46,7 +47,9 @@ class Truth:
                 self._pages = padded(padded(self._pages, columns).T, rows).T.contiguous()
             missing = self._pages[own, runs] == 0
             for number, run in (
-                torch.stack([numbers, runs], -1)[missing].unique(dim=0).tolist() if missing.any() else ()
+                map(divmod, (numbers * columns + runs)[missing].unique().tolist(), repeat(columns))
+                if missing.any()
+                else ()
             ):
                 if not self._pages[self._numbers[labels[number]], run]:
                     self._draw(labels[number], run)

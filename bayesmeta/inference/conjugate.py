@@ -13,9 +13,9 @@ from ..core.arguments import brief
 from ..core.errors import HistoryError, ModelError
 from ..core.history import History, naming_step
 from ..core.seeds import derive
-from ..program.structure.readings import Kernel
 from ..program.runner import Program
 from ..program.structure.finder import Structure
+from ..program.structure.readings import Kernel
 from ..program.worlds import Worlds
 from .families import Family, family_named
 from .gaussian import Gaussian
@@ -48,8 +48,8 @@ class ConjugatePosterior:
         families = {name: family_named(name, group.columns.shape[1]) for name, group in groups.items()}
         states = {name: families[name].start(groups[name].prior) for name in groups if name != "normal"}
         families["noise"], states["noise"] = family_named("noise", 1), torch.zeros(1, 1, dtype=torch.float64)
-        ones = torch.ones(len(groups["normal"].prior) if "normal" in groups else 0, dtype=torch.float64)
-        posterior = cls(program, structure, families, states, Gaussian(0 * ones, ones))
+        gaussian = Gaussian.standard(len(groups["normal"].prior) if "normal" in groups else 0)
+        posterior = cls(program, structure, families, states, gaussian)
         try:
             for kernel, outcome in structure.evidence:
                 posterior = posterior._absorbed(kernel, [outcome])
@@ -118,9 +118,10 @@ class ConjugatePosterior:
         result = torch.zeros(count or 1, self.structure.features + 1, dtype=torch.float64)
         for name, group in self.structure.groups.items():
             if name == "normal":
-                mean, factor = self.gaussian.mean, self.gaussian.factor
-                noise = torch.from_numpy(rng.normal(size=(count, len(mean)))) if count else 0 * mean[None]
-                values = mean + (noise * factor if self.gaussian.independent else noise @ factor.T)
+                values = self.gaussian.mean[None]
+                if count:
+                    noise = torch.from_numpy(rng.normal(size=(count, values.shape[1])))
+                    values = values + self.gaussian.deviations(noise)
             elif count:
                 states = self.states[name].expand(count, -1, -1).numpy()
                 values = torch.from_numpy(self.families[name].sample(states, rng))

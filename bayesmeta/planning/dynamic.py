@@ -17,7 +17,8 @@ from ..inference.batched.weighted import WeightedBeliefs
 from ..inference.belief import Belief
 from ..voc.myopic import affordable, myopic_voc
 from ..voc.perfect import evpi
-from .backups import Backups, TooLarge
+from .allowance import TooLarge
+from .backups import Backups
 from .certificates import check_certifiable
 from .rollouts import GROUPS
 from .sampled import Effort, Sampled

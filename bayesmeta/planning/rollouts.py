@@ -52,7 +52,7 @@ class Roller:
         numbers = origins.rules.beliefs.footprint(1)[0] + 4 * origins.open.shape[1]
         at_once = max(1, (2**22 if origins.ids.device.type == "cpu" else 2**28) // numbers)
         rollouts = torch.arange(len(origins) * GROUPS * size, device=origins.ids.device)
-        gains, steps = [], 0
+        gains, lucks, steps = [], [], 0
         for piece in rollouts.split(at_once):
             rows, draws = piece // (GROUPS * size), piece % (GROUPS * size)
             kind = _Batch if origins.beliefs.exact else _HeldOutBatch
@@ -67,9 +67,24 @@ class Roller:
             )
             play(batch.start, self.objective, batch.choose, batch, math.inf)
             gains.append(batch.gains * batch.weights)
+            lucks.append(batch.luck)
             steps += batch.steps
-        means = torch.cat(gains).view(len(origins), GROUPS, size, -1).mean(2)
+        shape = (len(origins), GROUPS, size, -1)
+        means = _without_luck(torch.cat(gains).view(shape), torch.cat(lucks).view(shape)).mean(2)
         return Scores(means.mT, steps / len(rollouts))
+
+
+def _without_luck(gains: Tensor, luck: Tensor) -> Tensor:
+    """`gains [B, GROUPS, size, T]` less their regression on `luck`, whose mean is zero.
+
+    Each group's coefficient comes from the other groups, so that it adds no bias. Stratified draws already
+    cancel what is smooth in the first outcomes, so the regression is used only where it does reduce the error.
+    """
+    centred = (gains - gains.mean((1, 2), keepdim=True)).nan_to_num(0, 0, 0)
+    products, squares = ((luck * other).sum(2, keepdim=True) for other in (centred, luck))
+    slopes = (products.sum(1, keepdim=True) - products) / (squares.sum(1, keepdim=True) - squares + 1e-300)
+    adjusted = gains - slopes.clamp(-1, 0) * luck
+    return adjusted if adjusted.mean(2).var(1).sum() < 0.8 * gains.mean(2).var(1).sum() else gains
 
 
 class _Batch:
@@ -96,7 +111,7 @@ class _Batch:
         self.runs = torch.zeros(len(start), 1, dtype=torch.int32, device=draws.device)
         self.floors = start.budget.new_tensor(thrifts or [0.0]) * roller.objective.price
         self.counted = start.budget.new_ones(len(start), len(self.floors))
-        self.gains = torch.zeros_like(self.counted)
+        self.gains, self.luck = torch.zeros_like(self.counted), torch.zeros_like(self.counted)
         self.weights: Tensor | float = 1.0
         self.step = self.steps = 0
 
@@ -144,7 +159,10 @@ class _Batch:
         options = state.at(state.menu.options, slots).bincount().nonzero()[:, 0].tolist()
         summed = isinstance(state.beliefs, WeightedBeliefs) or all(map(state.beliefs.exact_myopic, options))
         if summed and state.fixed_decisions:
-            return after, state.myopic(slots[:, None])[:, 0]
+            expected = state.myopic(slots[:, None])
+            surprise = (after.best() - state.best())[:, None] - expected
+            self.luck.index_add_(0, state.ids, surprise * self.counted[state.ids])
+            return after, expected[:, 0]
         if not state.fixed_decisions or state.beliefs.logarithmic:
             return after, after.best() - state.best()
         return after, after.best() - after.means.gather(1, state.leaders()[:, None])[:, 0]

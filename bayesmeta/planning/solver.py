@@ -20,7 +20,8 @@ from ..inference.batched.base import Unlistable
 from ..inference.batched.state import State
 from ..inference.belief import Belief, infer
 from ..policy import Policy
-from .backups import MAX_TRANSITIONS, Backups, TooLarge
+from .allowance import MAX_TRANSITIONS, TooLarge
+from .backups import Backups
 from .certificates import check_certifiable
 
 SOLVE_SECONDS = 40.0

@@ -16,7 +16,7 @@ from .strategy import Strategy
 
 # Python's overhead for one step of a batch, in the units of `State.step_seconds`.
 STEP_OVERHEAD = 7e-4
-THRIFTS = (1.0, 0.75, 0.6, 0.45, 0.33, 0.2)
+THRIFT_STEPS = (1.0, 2.2, 1.7, 1.3, 0.8, 0.6, 0.45, 0.3)  # times the best thrift so far
 MAX_GROUP_SIZE = 1_024
 
 
@@ -37,49 +37,46 @@ def _family(root: State, objective: Objective) -> list[Strategy]:
         return [Strategy("information"), Strategy()]
     if root.beliefs.logarithmic:
         return [Strategy("myopic"), Strategy("information")]
-    weighted = isinstance(root.beliefs, WeightedBeliefs)
-    default = Strategy("myopic" if weighted and root.beliefs.exact else "repeats")
-    family = [default, replace(default, optimism=1.4), Strategy("myopic"), Strategy(optimism=2.0)]
-    if root.rules.problem.repeat and math.isfinite(objective.budget):
-        family += [Strategy(reach=0.03, optimism=1.2), Strategy(reach=0.15)]
-    return list(dict.fromkeys(family + [Strategy("information")] * (weighted and root.beliefs.exact)))
+    if isinstance(root.beliefs, WeightedBeliefs) and root.beliefs.exact:
+        return [Strategy("myopic"), Strategy(), Strategy("myopic", optimism=1.5), Strategy("information")]
+    family = [Strategy(), Strategy("myopic"), Strategy(optimism=1.4)]
+    if not root.rules.problem.repeat or math.isinf(objective.budget):
+        return family
+    return family + [Strategy(reach=0.15)] if objective.price else [Strategy(reach=0.15), *family]
 
 
 def tuned(root: State, objective: Objective, seconds: float, seed: int) -> tuple[Roller, float]:
     """A roller for the best strategy that `seconds` of work can find, and its rollouts' mean length."""
     family = _family(root, objective)
-    horizon = int(max(8, min(MAX_STEPS, seconds / (STEP_OVERHEAD + GROUPS * root.step_seconds))))
+    best, certify = family[0], isinstance(objective, Certificate)
+    horizon = int(
+        max(256 if certify else 8, min(MAX_STEPS, seconds / (STEP_OVERHEAD + GROUPS * root.step_seconds)))
+    )
     longest = float(root.budget) / root.rules.cheapest if root.rules.cheapest else math.inf
-    if isinstance(objective, Certificate):
-        horizon = max(horizon, 256)
-    elif not objective.price and horizon < longest < math.inf and root.rules.problem.repeat:
-        return Roller(objective, family[0]), longest
+    if not objective.price and horizon < longest < math.inf and root.rules.problem.repeat:
+        return Roller(objective, best), longest
     no_script = root.ids.new_zeros(1, 0)
-    steps = Roller(objective, family[0], horizon).run(root, no_script, 1, derive(seed, "pilot")).steps
-    thrifts = THRIFTS if objective.price and not isinstance(objective, Certificate) else ()
-    default, best = family[0], family[0]
-    totals: dict[Strategy, Tensor] = {}
-    for stage in range(2):
-        size = group_size(seconds / 2 / len(family), 1, steps * (1.5 if thrifts else 1), root)
+    steps = Roller(objective, best, horizon).run(root, no_script, 1, derive(seed, "pilot")).steps
+    scales = THRIFT_STEPS if objective.price and not certify else THRIFT_STEPS[:1]
+    for stage, share in enumerate((0.55, 0.45)):
+        size = group_size(share * seconds / len(family), 1, steps * (1.5 if len(scales) > 1 else 1), root)
         if size < 4:
             break
+        gains: dict[Strategy, Tensor] = {}
         for strategy in family:
-            gains = (
-                Roller(objective, strategy, 4 * horizon)
-                .run(root, no_script, size, derive(seed, stage), thrifts)
-                .gains
-            )
-            for thrift, groups in zip(thrifts or [strategy.thrift], gains[0], strict=True):
-                variant = replace(strategy, thrift=thrift)
-                totals[variant] = totals.get(variant, 0) + size * groups
-        # The default keeps its place unless another is ahead by more than the noise.
-        leads = {
-            s: totals[s] - totals[default] for s in totals if replace(s, thrift=default.thrift) in family
+            variants = [replace(strategy, thrift=strategy.thrift * scale) for scale in scales]
+            roller, thrifts = Roller(objective, strategy, 4 * horizon), tuple(v.thrift for v in variants)
+            scores = roller.run(root, no_script, size, derive(seed, stage), thrifts)
+            gains |= zip(variants, scores.gains[0], strict=True)
+        # The incumbent keeps its place unless another is ahead by more than the noise.
+        leads = {strategy: groups - gains[best] for strategy, groups in gains.items()}
+        margins = {
+            strategy: float((lead.mean() - 0.7 * error(lead)).nan_to_num(0))
+            for strategy, lead in leads.items()
         }
-        margins = {s: float((lead.mean() - 0.7 * error(lead)).nan_to_num(0)) for s, lead in leads.items()}
-        ranked = sorted(margins, key=lambda s: (margins[s], s == default), reverse=True)
+        ranked = sorted(margins, key=margins.__getitem__, reverse=True)
         best = ranked[0]
-        family = list(dict.fromkeys([default, *(replace(s, thrift=default.thrift) for s in ranked)]))[:3]
+        family = [best, *(s for s in ranked if replace(s, thrift=best.thrift) != best)][:2]
     return Roller(objective, best, max(64, 4 * horizon)), max(1.0, steps)
 
 

@@ -63,7 +63,7 @@ def myopic_voc(belief: Belief, objective: Objective | None = None, *, seed: int 
 
 def _conjugate(beliefs: ProductBeliefs, options: list[int], seed: int) -> list[Estimate]:
     summed = torch.tensor([o for o in options if beliefs.exact_myopic(o)], device=beliefs.means.device).long()
-    size = max(1, 2**17 // beliefs.means.shape[1])  # pieces that stay in the cache
+    size = max(1, 2**18 // beliefs.means.shape[1])  # pieces that stay in the cache
     values = (
         value
         for piece in summed.split(size)

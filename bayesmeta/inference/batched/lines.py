@@ -34,7 +34,7 @@ def expected_maximum(gaps: Tensor, slopes: Tensor) -> Tensor:
     gaps, slopes = gaps.flatten()[places], slopes.flatten()[places]
     column = places % count
     inner = (column > 0) & (column < count - 1) & (gaps > 0)
-    hull = _hull(gaps, slopes, inner)
+    hull = _hull(gaps, slopes, inner, count)
     gaps, slopes, rows = gaps[hull], slopes[hull], places[hull] // count
     rises = slopes.diff() * (rows.diff() == 0)
     return gaps.new_zeros(shape.numel()).index_add_(0, rows[1:], excess(gaps.diff().abs(), rises)).view(shape)
@@ -48,9 +48,21 @@ def _hidden(
     return (gaps[own] - gap) * (slopes[right] - slope) >= (gaps[right] - gap) * (slopes[own] - slope)
 
 
-def _hull(gaps: Tensor, slopes: Tensor, inner: Tensor) -> Tensor:
+def _hull(gaps: Tensor, slopes: Tensor, inner: Tensor, longest: int) -> Tensor:
     """The positions of the lines on the envelopes. Only `inner` lines may go, so rows never mix."""
     places = torch.arange(len(gaps), device=gaps.device)
+    if (
+        longest > 128
+    ):  # the envelope of every 16th line hides long runs at once, which would else go one by one
+        sample = (~inner | (places & 15 == 0)).nonzero()[:, 0]
+        coarse = sample[_hull(gaps[sample], slopes[sample], inner[sample], longest // 16)]
+        spans = coarse.diff()
+        left, right = (ends.repeat_interleave(spans) for ends in (coarse[:-1], coarse[1:]))
+        hidden = torch.zeros_like(inner)
+        hidden[:-1] = _hidden(gaps, slopes, left, slice(0, -1), right)
+        hidden[coarse] = False
+        places = (~hidden).nonzero()[:, 0]
+        gaps, slopes, inner = gaps[places], slopes[places], inner[places]
     while True:
         hidden = inner.clone()
         hidden[1:-1] &= _hidden(gaps, slopes, slice(0, -2), slice(1, -1), slice(2, None))

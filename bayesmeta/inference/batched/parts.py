@@ -17,9 +17,9 @@ from ...program.structure.readings import Reading
 from ..families import Family, NormalFamily, Terms, stacked
 from ..gaussian import KNOWN, Gaussian
 from .base import Outlook
+from .coefficients import Coefficients
 from .hashing import row_keys
 from .lines import excess, expected_maximum, main_kinks
-from .coefficients import Coefficients
 
 
 class Readings:
@@ -59,6 +59,18 @@ class Readings:
         if not isinstance(self.family, NormalFamily) or not any(r.terms[3].any() for r in self.items):
             return None
         return stacked([reading.terms[3] for reading in self.items]).to(self.device)
+
+
+def _allowing_for_bounds(gaps: Tensor, sds: Tensor, below: Tensor, above: Tensor) -> tuple[Tensor, Tensor]:
+    """Gaps and standard deviations of a Normal with the same expected excess as a bounded, skewed quantity.
+
+    The quantity can move `below` down and `above` up. It is close to Normal on the arcsine scale.
+    """
+    width = below + above + 1e-300
+    start, target = below / width, ((below + gaps) / width).clamp_max_(1)
+    stretch = (target * (1 - target)).sqrt_()
+    angles = target.sqrt_().asin_() - start.sqrt().asin_()
+    return angles.mul_(stretch).mul_(2 * width), sds * stretch / (start * (1 - start)).sqrt_().add_(1e-300)
 
 
 def _gaussian_information(signal: Tensor, noise: Tensor) -> Tensor:
@@ -142,6 +154,13 @@ class Blocks:
         state, terms, blocks = self.select(readings)
         gaps, scores = self.stakes.contest(means, blocks)
         sds = self.family.spread(state, scores).sqrt()
+        if self.family.name in ("beta", "dirichlet"):
+            mean = (self.family.features(state)[..., None] * scores).sum(-2)
+            below, above = (
+                mean - self.family.lowest(state, scores),
+                -self.family.lowest(state, -scores) - mean,
+            )
+            gaps, sds = _allowing_for_bounds(gaps, sds, below, above)
         if scores.shape[-2] == 1 and gaps.shape[-1] > 2:
             sds = sds * scores[:, :, 0].sign()
         return Outlook(*main_kinks(gaps, sds), self.family.worth(state, terms))

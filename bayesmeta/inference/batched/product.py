@@ -1,7 +1,7 @@
 """Batches of exact beliefs made of independent conjugate parts, under a linear utility."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -12,16 +12,16 @@ from torch import Tensor
 from ...core.history import History, Label
 from ...core.outcomes import Layout
 from ...core.seeds import derive
-from ...program.structure.readings import MAX_TABLE_OUTCOMES, Kernel
 from ...program.structure.finder import Structure
+from ...program.structure.readings import MAX_TABLE_OUTCOMES, Kernel
 from ...program.structure.tracing import Unstructured
 from ..conjugate import ConjugatePosterior
 from ..families import MAX_WINDOW
 from .base import Beliefs, Branches, Keyer, Outlook, Uniforms, Unlistable, padded
+from .coefficients import Coefficients
 from .lines import expected_maximum
 from .parts import Blocks, Correlated, Readings
-from .coefficients import Coefficients
-from .symmetry import Symmetry
+from .symmetry import ArmKeys, Symmetry
 
 # Quasi-random outcomes averaged for an option whose several readings have no exact sum.
 POLICY_POINTS = 64
@@ -319,8 +319,9 @@ class ProductBeliefs(Beliefs):
     def keyer(self, options: Tensor, costs: Tensor, symmetric: bool) -> Keyer:
         kernels = [self.catalogue.kernels[option] for option in options.tolist()]
         parts = dict(zip(self.catalogue.readings, self.parts, strict=True))
-        symmetry = Symmetry(parts, kernels, costs.tolist(), symmetric)
-        return lambda beliefs, done: symmetry.keys(beliefs.parts, beliefs.means, done)  # type: ignore[attr-defined]
+        if symmetric and self.catalogue.uniform is not None and ArmKeys.applies(self):
+            return ArmKeys(self, kernels, options, costs.tolist())
+        return Symmetry(parts, kernels, costs.tolist(), symmetric and bool(kernels))
 
     def footprint(self, offered: int) -> tuple[int, float]:
         decisions = self.expected.shape[1]

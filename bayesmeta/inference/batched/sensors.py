@@ -15,6 +15,7 @@ from ...program.runner import Program
 from ..population import Population
 from ..stakes import Stakes
 from ..tables import KernelTable, tabulate
+from .hashing import row_keys
 
 STAND_IN_OUTCOMES = 48
 TABLE_CACHE_BYTES = 2**29
@@ -33,6 +34,21 @@ class Sensor:
     @cached_property
     def by_outcome(self) -> Tensor:
         return self.probs.T.contiguous()
+
+    @cached_property
+    def _index(self) -> tuple[Tensor, Tensor]:
+        return tuple(row_keys(self.table.outcomes).sort())  # type: ignore[return-value]
+
+    def likelihoods(self, outcomes: Tensor) -> Tensor:
+        """`[B, N]` for outcomes `[B, W]`, up to a factor for each row: from the table, if it lists them all."""
+        outcomes = outcomes[:, : self.table.layout.width]
+        if self.table.exact:
+            (known, columns), keys = self._index, row_keys(outcomes)
+            places = torch.searchsorted(known, keys).clamp_max(len(known) - 1)
+            if known[places].equal(keys):
+                return self.by_outcome[columns[places]]
+        likelihoods = self.table.likelihood(outcomes)
+        return torch.threshold(likelihoods, NEGLIGIBLE, 0).float() if self.rough else likelihoods
 
     @cached_property
     def noise_free(self) -> bool:

@@ -13,7 +13,7 @@ from ...core.history import History, Label
 from ...core.objectives import fits
 from ...core.problem import Problem
 from ..stakes import best_value
-from .base import Beliefs, Outlook, Uniforms, Unlistable
+from .base import Beliefs, Keyer, Outlook, Uniforms, Unlistable
 from .hashing import float_keys, mix, row_keys
 from .menus import Menu, Rules
 
@@ -211,11 +211,15 @@ class State:
         rules = self.rules
         if not rules.static and self.paths is not None:
             return self.paths[:, 1 if symmetric and not rules.problem.order_matters else 0]
+        return self.keyer(symmetric)(self.beliefs, self.done)
+
+    def keyer(self, symmetric: bool) -> Keyer:
+        """What gives `keys` when nothing depends on the history."""
+        rules, (_, options, costs) = self.rules, self.rules.root_menu
         if symmetric not in rules.keyers:
-            rules.keyers[symmetric] = rules.beliefs.keyer(
-                rules.root_menu.options[0], rules.root_menu.costs[0], symmetric
-            )
-        return rules.keyers[symmetric](self.beliefs, self.done)
+            offered = costs.isfinite()
+            rules.keyers[symmetric] = rules.beliefs.keyer(options[offered], costs[offered], symmetric)
+        return rules.keyers[symmetric]
 
     @cached_property
     def step_seconds(self) -> float:

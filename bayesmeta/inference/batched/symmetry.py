@@ -35,9 +35,6 @@ class Branch:
 
 def nested(coefficients: Sequence[np.ndarray]) -> Branch:
     """The nest of sums and maxima for blocks with these coefficients, each `[K, D]`."""
-    from scipy.sparse import csr_array
-    from scipy.sparse.csgraph import connected_components
-
     pays = np.array([block.any(0) for block in coefficients])
 
     def branch(decisions: np.ndarray, blocks: np.ndarray) -> Branch:
@@ -45,15 +42,79 @@ def nested(coefficients: Sequence[np.ndarray]) -> Branch:
         columns = (coefficients[block][:, decisions] for block in blocks)
         alike = np.array([(column == column[:, :1]).all() for column in columns], dtype=bool)
         shared, rest = blocks[alike], blocks[~alike]
-        links = csr_array(pays[np.ix_(rest, decisions)].astype(int))
-        count, sides = connected_components(links.T @ links) if len(decisions) > 1 else (1, None)
-        if count == 1:
+        sides = np.arange(len(decisions))
+        for paid in pays[np.ix_(rest, decisions)]:  # decisions that share a block are on one side
+            sides[np.isin(sides, sides[paid])] = sides[paid].min()
+        if not sides.any():
             return Branch(decisions, shared, rest)
         return Branch(
-            decisions, shared, rest[:0], [branch(decisions[sides == s], rest) for s in range(count)]
+            decisions, shared, rest[:0], [branch(decisions[sides == s], rest) for s in np.unique(sides)]
         )
 
     return branch(np.arange(pays.shape[1]), np.arange(len(pays)))
+
+
+def _offer_keys(kernels: Sequence[Kernel], costs: Sequence[float]) -> list[int]:
+    """A key for each computation, which leaves out the block that it reads."""
+    return [
+        derive(0, [r.signature for r in k.readings], cost) for k, cost in zip(kernels, costs, strict=True)
+    ]
+
+
+class ArmKeys:
+    """Keys for Beta or Dirichlet arms. They are sums over the arms, so a child's follows from its parent's."""
+
+    @staticmethod
+    def applies(beliefs: Any) -> bool:
+        """Whether each block has a decision to itself, and every computation can be repeated and summed."""
+        part, catalogue = beliefs.parts[0], beliefs.catalogue
+        if (len(beliefs.parts), catalogue.uniform) != (2, 0) or part.readings.family.name not in (
+            "beta",
+            "dirichlet",
+        ):
+            return False
+        pays = part.stakes.values.any(1)
+        small = all(catalogue.outcome_count(option) <= 32 for option in range(len(catalogue.kernels)))
+        return (
+            small
+            and catalogue.structure.problem.repeat
+            and bool((pays.sum(1) == 1).all() & (pays.sum(0) <= 1).all())
+        )
+
+    def __init__(self, root: Any, kernels: Sequence[Kernel], options: Tensor, costs: Sequence[float]) -> None:
+        part, self.options = root.parts[0], options[None]
+        offsets, offered = root.catalogue.structure.utility[0], [0] * part.state.shape[1]
+        for kernel, key in zip(kernels, _offer_keys(kernels, costs), strict=True):
+            offered[kernel.readings[0].block] += key
+        self.fractions = part.state[0].frac()  # counts add whole numbers, so these never change
+        arms = zip(part.stakes.values, self.fractions.tolist(), offered, strict=True)
+        kinds = [
+            derive(0, pays.sum(1).tolist(), offsets[int(pays.any(0).byte().argmax())], *rest)
+            for pays, *rest in arms
+        ]
+        self.kinds, self.salts = (
+            options.new_tensor(kinds),
+            salts(part.state.shape[2], options.device).tolist(),
+        )
+
+    def _counted(self, counts: Tensor) -> Tensor:
+        return sum(
+            column * salt for column, salt in zip(counts.round().long().unbind(-1), self.salts, strict=True)
+        )  # type: ignore[return-value]
+
+    def __call__(self, beliefs: Any, done: Tensor | None) -> Tensor:
+        return mix(self.kinds + self._counted(beliefs.parts[0].state - self.fractions)).sum(-1)
+
+    def after(self, beliefs: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """The outcomes of every option, their probabilities, and the keys that they lead to: `[B, M, Y]`."""
+        part = beliefs.parts[0]
+        state, terms, blocks = part.select(self.options)
+        outcomes, probs = part.family.outcomes(state, terms)
+        arms = self.kinds + self._counted(part.state - self.fractions)
+        own = mix(arms)
+        others = own.sum(-1, keepdim=True) - own[:, blocks[0]]
+        added = self._counted(part.family.evidence([term[:, :, None] for term in terms], outcomes))
+        return outcomes, probs, mix(arms[:, blocks[0], None] + added).add_(others[..., None])
 
 
 class Symmetry:
@@ -77,10 +138,7 @@ class Symmetry:
             return
         number = {block: n for n, block in enumerate(blocks)}
         homes = [number[next(iter(homes))] if homes else len(blocks) for homes in touched]
-        offers = [
-            derive(0, [r.signature for r in k.readings], cost) for k, cost in zip(kernels, costs, strict=True)
-        ]
-        self.homes, self.offers = self._tensor(homes), self._tensor(offers)[:, None]
+        self.homes, self.offers = self._tensor(homes), self._tensor(_offer_keys(kernels, costs))[:, None]
         coefficients = [block for stake in stakes[:-1] for block in stake.values.cpu().numpy()]
         kinds = [0] * len(blocks)  # a block that pays nothing keeps kind 0, and so drops out of the key
         tangled = np.zeros(len(blocks), dtype=bool)
@@ -106,8 +164,8 @@ class Symmetry:
     def _tensor(self, values: Any) -> Tensor:
         return torch.tensor(np.array(values, dtype=np.int64), device=self.device)
 
-    def keys(self, parts: Sequence[Any], means: Tensor, done: Tensor | None) -> Tensor:
-        parts = parts[:-1]  # the last is pure noise
+    def __call__(self, beliefs: Any, done: Tensor | None) -> Tensor:
+        parts, means = beliefs.parts[:-1], beliefs.means  # the last part is pure noise
         states = torch.cat([part.keys() for part in parts], -1)
         if not self.levels:
             states = states if done is None else torch.cat([states, done.long()], -1)

@@ -3,24 +3,19 @@
 The user's program runs once for each kernel, to fill a table. After that, values are matrix products.
 """
 
-import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...core.history import History, Label
-from ...core.losses import TargetLoss
 from ...core.outcomes import Layout
 from ...core.seeds import derive, generator
 from ...program.runner import Program
 from ..families import quantile_index
 from ..population import Population
-from ..stakes import Stakes, best_value
-from ..tables import KernelTable, tabulate
+from ..stakes import best_value
 from .base import Beliefs, Branches, Keyer, Outlook, Uniforms, Unlistable, padded
 from .hashing import mix, row_keys, salts
 from .lines import main_kinks
@@ -110,21 +105,19 @@ class WeightedBeliefs(Beliefs):
     def updated(self, options: Tensor, outcomes: Tensor) -> "WeightedBeliefs":
         def read(sensor: Sensor, rows: Tensor) -> tuple[Tensor, Tensor]:
             shown = outcomes[rows, : sensor.table.layout.width]
-            likelihoods = sensor.table.likelihood(shown)
-            peaks = (likelihoods * (self.weights[rows] > 0)).amax(-1, keepdim=True)
-            return (likelihoods / peaks.clamp_min(1e-300)).clamp_max(1).to(self.weights.dtype), shown
+            return sensor.likelihoods(shown), shown
 
         return self._after(options, read)[0]
 
     def admits(self, options: Tensor, outcomes: Tensor) -> Tensor:
         admitted = torch.ones_like(options, dtype=torch.bool)
         for option, rows in by_option(options):
-            table = self.tables.sensor(option).table
-            weights = table.likelihood(outcomes[rows, : table.layout.width]) * self.weights[rows]
+            sensor = self.tables.sensor(option)
+            weights = sensor.likelihoods(outcomes[rows]) * self.weights[rows]
             weights = weights / weights.amax(-1, keepdim=True)  # NaN if no world allows the outcome
             effective = weights.sum(-1) ** 2 / weights.square().sum(-1)
             admitted[rows] = (
-                effective > 0 if self.exact else (effective >= MIN_EFFECTIVE) & (not table.reveals)
+                effective > 0 if self.exact else (effective >= MIN_EFFECTIVE) & (not sensor.table.reveals)
             )
         return admitted
 

@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from ...core.history import History, Label
 from ...core.outcomes import Layout, plain
 from ...core.problem import Problem
-from .blocks import PriorSite, describe, grouped, probes_for
+from ..sandbox import sandbox
+from .blocks import Group, PriorSite, describe, grouped, probes_for
 from .kinds import GAUSSIAN, Sites, gaussian_value, parameters
 from .probing import CHECK_ROWS, CPU, Probed, probe, tensor_of
 from .readings import Kernel, Reader, Reading
-from ..sandbox import sandbox
 from .tracing import Tag, Unstructured, mark
 
 MAX_OUTCOME_WIDTH = 1_024
@@ -44,7 +44,6 @@ class Structure:
         self._discover()
         self.groups = grouped(self.sites)
         self.features = self.sites[-1].stop
-        self._reader = Reader(self.groups, self.features)
         self._probe_prior()
 
     def _discover(self) -> None:
@@ -107,6 +106,15 @@ class Structure:
         found = probe(run, [Probed(values, probes) for values in inputs], probes)
         if not all(found[slot].constant for slot in fixed):
             raise Unstructured("a prior site's scale or parameters depend on another site")
+        if gaussians:  # a singular covariance leaves coordinates that nothing depends on
+            group = self.groups["normal"]
+            moved = [
+                found[slot].affine[1].reshape(len(probes.steps), -1).any(1) for slot in gaussians.values()
+            ]
+            used = np.any(moved, 0)[group.columns[:, 0]]
+            used[0] = True
+            self.groups["normal"] = Group(group.prior[used], group.columns[used])
+        self._reader = Reader(self.groups, self.features)
         normal = self._reader.normal
         self.gaussian_maps = {}
         for name, slot in gaussians.items():
