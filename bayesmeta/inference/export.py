@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_flatten_with_path
+from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from ..core.history import History, Label
 from ..core.seeds import derive
@@ -98,7 +98,7 @@ def _parts(outcome: Any) -> dict[Any, Any]:
 
 def _named(theta: Any) -> Iterator[tuple[str, torch.Tensor]]:
     for path, values in tree_flatten_with_path(theta)[0]:
-        keys = [str(next(iter(vars(key).values()))) for key in path]
+        keys = [keystr((key,)).strip(".[]'") for key in path]
         yield (
             "_".join(keys if isinstance(theta, Mapping) or hasattr(theta, "_fields") else ["theta", *keys]),
             values,

@@ -277,7 +277,7 @@ class Reweighted:
 
 @dataclass(frozen=True, eq=False)
 class PriorDraws:
-    """The posterior before any data: independent draws from the prior."""
+    """The posterior before any data: draws from the prior, spread evenly within each island."""
 
     program: Program
     particles: int | None
@@ -286,7 +286,9 @@ class PriorDraws:
 
     @cached_property
     def _worlds(self) -> Worlds:
-        return self.program.sample(_size(self.program, self.particles, False), derive(self.seed, "prior"))
+        return self.program.prior.sample(
+            _size(self.program, self.particles, False), derive(self.seed, "prior"), ISLANDS
+        )
 
     @property
     def diagnostics(self) -> Mapping[str, Any]:
@@ -297,5 +299,5 @@ class PriorDraws:
         return fit_smc(self.program, history, self.particles, seed) if history else self
 
     def population(self, size: int | None, seed: int) -> Population:
-        worlds = self._worlds if size is None else self.program.sample(island_size(size), seed)
+        worlds = self._worlds if size is None else self.program.prior.sample(island_size(size), seed, ISLANDS)
         return equally_weighted(worlds, self.program.device)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -10,6 +11,7 @@ from ..core.history import History, Label
 from ..core.outcomes import Layout
 from ..core.seeds import derive, generator
 from ..program.batching import distinct_rows
+from ..program.kernel import Kernel
 from ..program.runner import Program
 from .population import Population
 
@@ -45,11 +47,6 @@ class KernelTable:
     coarse: torch.Tensor | None = None
     defect: float = math.inf
 
-    @property
-    def faithful(self) -> bool:
-        """Whether sums over the table are close to expectations over the real outcome."""
-        return self.defect < RESOLVED
-
 
 def tabulate(
     program: Program,
@@ -59,49 +56,94 @@ def tabulate(
     seed: int,
     bins: int | None = None,
 ) -> KernelTable:
-    """The table of `computation`, which must be available after `history`. A stand-in has about `bins` columns."""
-    worlds, bins = population.worlds, bins or BINS
-    layout, revealed = program.layout(computation, history), program.revealed(computation, history)
+    """The table of `computation`, which must be available after `history`; a stand-in has about `bins` columns."""
+    maker = _Tabulator(program, population, computation, history, seed, bins or BINS)
+    return maker.listed() or maker.binned() or maker.quadrature() or maker.sampled()
 
-    def log_likelihood(outcomes: torch.Tensor) -> torch.Tensor:
-        return program.log_likelihood(worlds, computation, history, outcomes, rough=not population.exact)
 
-    def likelihood(outcomes: torch.Tensor) -> torch.Tensor:
-        scores = log_likelihood(outcomes)
+def faithful_table(
+    program: Program, population: Population, computation: Label, history: History, seed: int, bins: int
+) -> KernelTable | None:
+    """`tabulate`, but only if sums over the table are close to expectations over the real outcome."""
+    maker = _Tabulator(program, population, computation, history, seed, bins)
+    return maker.listed() or maker.quadrature()
+
+
+@dataclass(frozen=True)
+class _Tabulator:
+    program: Program
+    population: Population
+    computation: Label
+    history: History
+    seed: int
+    bins: int
+
+    @cached_property
+    def _kernel(self) -> Kernel:
+        return self.program.kernel(self.computation, self.history)
+
+    def _simulate(self, rows: torch.Tensor | None = None) -> torch.Tensor:
+        worlds = self.population.worlds if rows is None else self.population.worlds.take(rows)
+        return self.program.simulate(worlds, self.computation, self.history, derive(self.seed, len(worlds)))
+
+    @cached_property
+    def _draws(self) -> torch.Tensor:
+        count = PREDICTIVE_DRAWS // (8 if self.program.loops else 1)
+        return self._simulate(systematic(self.population.weights, count, self.seed))
+
+    def _scores(self, outcomes: torch.Tensor) -> torch.Tensor:
+        worlds, rough = self.population.worlds, not self.population.exact
+        return self.program.log_likelihood(worlds, self.computation, self.history, outcomes, rough=rough)
+
+    def _likelihood(self, outcomes: torch.Tensor) -> torch.Tensor:
+        scores = self._scores(outcomes)
         return (scores - scores.amax(1, True).clamp_min(-1e300)).exp_()
 
-    most = min(MAX_EXACT_OUTCOMES, MAX_EXACT_ENTRIES // len(worlds)) if population.exact else 6 * bins
-    listed = program.finite_kernel(worlds, computation, history, max(most, 2))
-    if listed is not None:
-        return KernelTable(layout, *listed, likelihood, exact=True, defect=0.0)
-    if revealed.any():
-        return _binned(layout, program.simulate(worlds, computation, history, seed), population.weights, bins)
-    rows = systematic(population.weights, PREDICTIVE_DRAWS // (8 if program.loops else 1), seed)
-    draws = program.simulate(worlds.take(rows), computation, history, derive(seed, "draws"))
-    coarse, defect = None, math.inf
-    if layout.width == 1 and not program.kernel(computation, history).computed:
-        nodes, widths, coarse = _rule(draws[:, 0], bins, seed)
-        outcomes = nodes[:, None]
-        scores = log_likelihood(outcomes).T + widths.log()
-        defect = float(population.weights @ (scores.exp().sum(1) - 1).abs())
-    if not defect < RESOLVED:
-        # Predictive draws, equally likely beforehand, with each world's importance ratio.
-        outcomes, places = distinct_rows(representatives(draws, bins))
-        scores = log_likelihood(outcomes).T
-        marginal = (scores + population.weights.log()[:, None]).logsumexp(0)
-        scores, coarse = scores - marginal.clamp_min(-1e300) + places.bincount().double().log(), None
-    used = scores.amax(0) > -math.inf
-    if not used.all():
-        outcomes, scores, coarse = outcomes[used], scores[:, used], None if coarse is None else coarse[used]
-    probs = scores.softmax(1)
-    missed = probs[:, 0].isnan().nonzero()[:, 0]
-    if len(missed):  # worlds that can produce none of the outcomes take the one nearest to a draw of theirs
-        own = program.simulate(worlds.take(missed), computation, history, derive(seed, "missed"))
-        scale = draws.std(0).clamp_min(1e-300)
-        nearest = torch.cdist(own / scale, outcomes / scale).argmin(1)
-        probs[missed] = 0.0
-        probs[missed, nearest] = 1.0
-    return KernelTable(layout, outcomes, probs.contiguous(), likelihood, coarse=coarse, defect=defect)
+    def listed(self) -> KernelTable | None:
+        worlds, exact = self.population.worlds, self.population.exact
+        most = min(MAX_EXACT_OUTCOMES, MAX_EXACT_ENTRIES // len(worlds)) if exact else 7 * self.bins
+        found = self.program.finite_kernel(worlds, self.computation, self.history, max(most, 2))
+        return found and KernelTable(self._kernel.layout, *found, self._likelihood, exact=True, defect=0.0)
+
+    def binned(self) -> KernelTable | None:
+        if not self.program.revealed(self.computation, self.history).any():
+            return None
+        return _binned(self._kernel.layout, self._simulate(), self.population.weights, self.bins)
+
+    def quadrature(self) -> KernelTable | None:
+        if self._kernel.layout.width != 1 or self._kernel.computed:
+            return None
+        nodes, widths, coarse = _rule(self._draws[:, 0], self.bins, self.seed)
+        masses = self._scores(nodes[:, None]).T.exp().mul_(widths)
+        defect = float(self.population.weights @ (masses.sum(1) - 1).abs())
+        return self._normalised(nodes[:, None], masses, coarse, defect) if defect < RESOLVED else None
+
+    def sampled(self) -> KernelTable:
+        """Predictive draws, equally likely beforehand, with each world's importance ratio."""
+        outcomes, places = distinct_rows(representatives(self._draws, self.bins))
+        scores = self._scores(outcomes).T
+        marginal = (scores + self.population.weights.log()[:, None]).logsumexp(0).clamp_min(-1e300)
+        masses = (scores - marginal + places.bincount().double().log()).softmax(1).nan_to_num_(0.0)
+        return self._normalised(outcomes, masses, None, math.inf)
+
+    def _normalised(
+        self, outcomes: torch.Tensor, masses: torch.Tensor, coarse: torch.Tensor | None, defect: float
+    ) -> KernelTable:
+        used = masses.sum(0) > 0
+        if not used.all():
+            outcomes, masses, coarse = (
+                outcomes[used],
+                masses[:, used],
+                None if coarse is None else coarse[used],
+            )
+        missed = (masses.sum(1) < 1e-200).nonzero()[:, 0]
+        if len(missed):  # a world that gives none of the outcomes takes the one nearest to a draw of its own
+            scale = self._draws.std(0).clamp_min(1e-300)
+            masses[missed, torch.cdist(self._simulate(missed) / scale, outcomes / scale).argmin(1)] = 1.0
+        probs = masses.div_(masses.sum(1, True)).contiguous()
+        return KernelTable(
+            self._kernel.layout, outcomes, probs, self._likelihood, coarse=coarse, defect=defect
+        )
 
 
 def systematic(weights: torch.Tensor, count: int, seed: int) -> torch.Tensor:

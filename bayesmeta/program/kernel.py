@@ -60,6 +60,8 @@ class Kernel:
 
     Attributes:
         layout: The form of its outcomes, set by the first run.
+        draws: Whether it has been seen to have a sample site.
+        forks: Whether its control flow has been seen to depend on a draw.
         computed: Whether some part of the outcome has been seen to be computed rather than drawn.
         noisy: Whether it has been seen to have private noise that can't be summed.
         breadth: About how many values of the noise scoring one outcome goes through.
@@ -70,7 +72,7 @@ class Kernel:
     def __init__(self, problem: Problem, computation: Label, history: History) -> None:
         self.problem, self.computation, self.history = problem, computation, history
         self.who = f"observe(theta, {computation!r})"
-        self.computed = self.noisy = self.forks = False
+        self.draws = self.computed = self.noisy = self.forks = False
         self.breadth = 1
         self.densities: frozenset[int] | None = None
         self.continuous: torch.Tensor | None = None
@@ -115,6 +117,7 @@ class Kernel:
 
         def supply(name: str, law: Any) -> torch.Tensor:
             check_parameters(self.who, name, law)
+            self.draws = True
             return draw(law)
 
         return self.outcome(world, supply)
@@ -157,7 +160,7 @@ class Kernel:
             self._note(frozenset())
             self.computed |= bool(parts)
             return _flat(parts)
-        name, law, value = sites[0]
+        self.draws, (name, law, value) = True, sites[0]
         if len(sites) > 1 or len(parts) != 1 or parts[0] is not value or unwrapped(value)._version:
             return None
         if escapes[0] != escapes[1]:  # Python looked at a tensor after the draw, and may not always return it

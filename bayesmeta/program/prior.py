@@ -11,8 +11,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ..core.errors import ModelError
 from ..core.problem import Problem
 from .batching import Mapper
-from .laws import check_parameters, core, draw, log_density, site_log_density
+from .laws import check_parameters, core, draw, log_density, shape_of, site_log_density
 from .promotion import unwrapped
+from .quantiles import even_uniforms, quantile
 from .sandbox import sandbox
 from .sites import Site, Supply, as_tensors, check_repeatable, only_site_randomness, run
 from .supports import choices, is_discrete
@@ -21,6 +22,7 @@ from .worlds import Worlds
 WHO = "the prior"
 REFERENCE_WORLDS = 128
 NUDGE = 1e-9
+MAX_EVEN_DIMENSIONS = 128
 
 
 class _Reached(BaseException):
@@ -95,19 +97,32 @@ class Prior:
         with sandbox(seed, self.device), only_site_randomness(WHO, draws=key == "sample"):
             return self._mapper.map((WHO, key), WHO, body, inputs, size, self.breadth)
 
-    def sample(self, size: int, seed: int) -> Worlds:
-        """Independent worlds, before any `obs=` site or factor is applied."""
+    def sample(self, size: int, seed: int, groups: int | None = None) -> Worlds:
+        """Independent worlds, before any `obs=` site or factor is applied.
 
-        def body() -> Any:
+        With `groups`, they form that many independent groups, in each of which they are spread evenly.
+        """
+        spans, width = {}, 0
+        for name, site in self.sites.items():
+            if groups and width + math.prod(site.shape) <= MAX_EVEN_DIMENSIONS:
+                spans[name] = slice(width, width := width + math.prod(site.shape))
+
+        def body(*levels: torch.Tensor) -> Any:
             values: dict[str, torch.Tensor] = {}
 
             def supply(name: str, law: Any) -> torch.Tensor:
-                values[name] = draw(law)
+                value = (
+                    quantile(law, levels[0][spans[name]].reshape(shape_of(law))) if name in spans else None
+                )
+                values[name] = draw(law) if value is None else value
                 return values[name]
 
             return values, self.run(supply, weigh=False, strict=True)[0]
 
-        sites, theta = self._map("sample", body, (), size, seed)
+        inputs = (
+            (even_uniforms(groups, size // groups, width, seed).to(self.device),) if groups and spans else ()
+        )
+        sites, theta = self._map("sample", body, inputs, size, seed)
         if any(leaf.isnan().any() for leaf in tree_leaves(theta)):
             raise ModelError("The prior returns NaN in some worlds.")
         return Worlds(sites, theta, size)

@@ -1,0 +1,129 @@
+"""Information gain from any posterior's weighted worlds."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.special import entr
+
+from ..core.estimates import Estimate
+from ..core.history import History, Label
+from ..core.seeds import derive
+from ..inference.population import Population, Posterior
+from ..inference.stakes import Stakes, one_hot
+from ..inference.tables import KernelTable, standardised
+from ..program.batching import distinct_rows
+from ..program.runner import Program, columns, rounded
+from . import neighbours
+from .nested import nested_information
+from .payoffs import WORLDS_PER_CELL, Payoffs, by_quadrature
+from .replicates import Replicated, Replicator, chosen_fairly, refined
+from .sampled import DEEP_FITS, NODES, costs_of, shows_nothing, table_for_values, value_of_outcome
+
+
+def sampled_information(
+    program: Program,
+    posterior: Posterior,
+    history: History,
+    computations: Sequence[Label],
+    target: Callable[[Any], Any] | None,
+    seed: int,
+) -> dict[Label, Estimate]:
+    """I(Z; Y | H) in nats, where Z is `target(theta)` or all of Θ. A continuous reveal of Z gives infinity."""
+
+    def measure(population: Population, some: Sequence[Label], seed: int) -> dict[Hashable, Replicated]:
+        gauge = _Gauge(program, population, history, target, deep=len(some) <= DEEP_FITS)
+        return {
+            computation: gauge.gain(computation, derive(seed, number))
+            for number, computation in enumerate(some)
+        }
+
+    if not computations:
+        return {}
+    found = refined(program, posterior, measure, computations, seed, NODES)
+    return chosen_fairly(found, costs_of(program, computations, history))
+
+
+class _Gauge:
+    """Measures information about one target on one population."""
+
+    def __init__(
+        self,
+        program: Program,
+        population: Population,
+        history: History,
+        target: Callable[[Any], Any] | None,
+        deep: bool,
+    ) -> None:
+        self.program, self.population, self.history, self.deep = program, population, history, deep
+        self.sums, self.floor = (
+            Replicator(population),
+            0.0 if population.exact else 1 / len(population.worlds),
+        )
+        self.values = None if target is None else columns(program.apply(target, population.worlds))
+        self.classes: torch.Tensor | None = None
+        if self.values is not None:
+            distinct, classes = distinct_rows(rounded(self.values))
+            if population.exact or len(distinct) * WORLDS_PER_CELL <= len(classes):
+                self.classes, self.count = classes, len(distinct)
+
+    def _payoffs(self, table: torch.Tensor) -> Payoffs:
+        stakes = Stakes(tuple(range(table.shape[1])), table, logarithmic=True)
+        return Payoffs(self.program, self.population, self.history, stakes)
+
+    def gain(self, computation: Label, seed: int) -> Replicated:
+        program, population, history = self.program, self.population, self.history
+        if shows_nothing(program, computation, history):
+            return Replicated(population.weights.new_zeros(1), exact=True)
+        table = table_for_values(program, population, computation, history, seed)
+        if table is not None:
+            return self._from_table(table, seed)
+        if self.classes is not None:
+            found = value_of_outcome(
+                self._payoffs(one_hot(self.classes, self.count)), computation, seed, self.deep
+            )
+            return replace(found, width=found.width + self.count)
+        kernel, revealed = program.kernel(computation, history), program.revealed(computation, history)
+        shown = program.simulate(population.worlds, computation, history, seed)
+        if self.values is None:
+            if standardised(shown)[:, revealed].any():
+                return Replicated(shown.new_tensor([math.inf]), exact=True)
+            if not kernel.draws:  # the entropy of a discrete reveal with too many values for a table
+                distinct, cells = distinct_rows(rounded(shown))
+                chances = self.sums.combined(
+                    self.sums.by_cell(cells, len(distinct), torch.ones_like(shown[:, :1]))
+                )
+                return Replicated(entr(chances).sum((1, 2)), self.floor, population.exact, 4)
+            found, enough = nested_information(program, population, computation, history, seed)
+            if enough or kernel.computed:
+                return found
+        sites = columns(population.worlds.sites)
+        rows = neighbours.subsample(population, sites @ torch.arange(1, sites.shape[1] + 1).to(sites).sqrt())
+        if self.values is not None:
+            return neighbours.mutual_information(population, shown[rows], self.values[rows], seed)
+        own = [
+            program.log_likelihood(
+                population.worlds.take(some), computation, history, shown[some], rough=True
+            ).diag()
+            for some in rows.split(256)
+        ]
+        return neighbours.information_from_entropy(population, shown[rows], torch.cat(own), seed)
+
+    def _from_table(self, table: KernelTable, seed: int) -> Replicated:
+        probs, exact = table.probs, self.population.exact
+        if self.values is not None and self.classes is None:
+            # Information is symmetric: this is the value of learning the target when Y is to be reported.
+            found = self._payoffs(probs).of_continuous(self.values, seed, self.deep)
+            return found if table.exact else found.widened(table.defect * found.estimate.value)
+        marginal = self.sums.mean(probs)
+        if self.classes is None:
+            noise = self.sums.mean(-probs * probs.clamp_min(1e-300).log())
+        else:
+            joint = self.sums.combined(self.sums.by_cell(self.classes, self.count, probs))
+            noise = -torch.xlogy(joint, joint / joint.sum(2, True).clamp_min(1e-300)).sum(1)
+        parts = entr(marginal) - noise
+        gains = parts.sum(1)
+        found = Replicated(gains * (gains.abs() > 1e-14), self.floor, exact, 2 * probs.shape[1])
+        return found if table.exact else by_quadrature(found, table, parts[0])

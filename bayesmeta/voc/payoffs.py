@@ -1,0 +1,172 @@
+"""What learning something is worth, given a population and what is at stake in it."""
+
+import math
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from ..core.history import History, Label
+from ..core.seeds import derive
+from ..inference.population import Population
+from ..inference.stakes import Stakes, best_value
+from ..inference.tables import Cells, KernelTable
+from ..program.batching import distinct_rows
+from ..program.runner import Program, rounded
+from .regression import cross_fitted, principal
+from .replicates import Replicated, Replicator
+
+REGRESSION_WORLDS = 2**15
+WORLDS_PER_CELL = 32
+
+
+class Payoffs:
+    """Stakes on a population.
+
+    Attributes:
+        table: `[N, D]`. Utilities are taken relative to the leading decision's in the same world, which changes
+            no value of information and keeps small differences between large numbers.
+        before: Replicates of the value of deciding now.
+    """
+
+    def __init__(self, program: Program, population: Population, history: History, stakes: Stakes) -> None:
+        self.program, self.population, self.history = program, population, history
+        self.sums, self.logarithmic = Replicator(population), stakes.logarithmic
+        self.table = stakes.table
+        self._columns = dict(zip(stakes.labels, stakes.table.unbind(1), strict=True))
+        if not self.logarithmic:
+            self._leader = stakes.table[
+                :, (population.weights @ (stakes.table - stakes.table[:, :1])).argmax(), None
+            ]
+            self.table = stakes.table - self._leader
+        self.before = best_value(self.sums.mean(self.table), self.logarithmic)
+
+    @property
+    def changing(self) -> bool:
+        """Whether the decisions depend on the history."""
+        return callable(self.program.problem.decisions) and not self.logarithmic
+
+    @cached_property
+    def floor(self) -> float:
+        """The error of a sampled zero: what one more world, in which the leader is wrong, would add."""
+        if self.population.exact:
+            return 0.0
+        if self.logarithmic:
+            return 1 / len(self.table)
+        regrets = self.table.amax(1)
+        if regrets.any():
+            return float(regrets.sum() / regrets.count_nonzero()) / len(regrets)
+        spreads = self.table.std(0)
+        return float(spreads[spreads > 0].min()) / len(regrets) if spreads.any() else 0.0
+
+    def after(
+        self, computation: Label | None, outcomes: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor | float]:
+        """The table `[N, D]` of all decisions open after any of `outcomes`, and -inf `[Y, D]` where one is not."""
+        if computation is None or not self.changing:
+            return self.table, 0.0
+        layout, problem = self.program.layout(computation, self.history), self.program.problem
+        offered = [
+            problem.decisions_at(self.history.then(computation, layout.restore(y))) for y in outcomes.cpu()
+        ]
+        places = {
+            decision: place
+            for place, decision in enumerate(dict.fromkeys(d for some in offered for d in some))
+        }
+        if new := [decision for decision in places if decision not in self._columns]:
+            self._columns |= zip(
+                new, self.program.utilities(self.population.worlds, new).unbind(1), strict=True
+            )
+        barred = self.table.new_full((len(outcomes), len(places)), -math.inf)
+        for row, some in enumerate(offered):
+            barred[row, [places[decision] for decision in some]] = 0.0
+        return torch.stack([self._columns[decision] for decision in places], 1) - self._leader, barred
+
+    def _gain(
+        self, sums: torch.Tensor, barred: torch.Tensor | float = 0.0
+    ) -> tuple[Replicated, torch.Tensor]:
+        """The value of seeing an outcome from its sums `[islands, Y, D]`, and each outcome's part in it."""
+        parts = best_value(self.sums.combined(sums) + barred, self.logarithmic)
+        values = parts.sum(1) - self.before
+        noise = 1e-14 * (1.0 if self.logarithmic else float(sums.abs().sum((0, 1)).max()))
+        signed = isinstance(barred, torch.Tensor)
+        found = Replicated(values * (values.abs() > noise), self.floor, self.population.exact, signed=signed)
+        if self.logarithmic:  # relative to the present report, so that a part is small where little changes
+            totals = sums.sum(0)
+            return found, parts[0] - torch.xlogy(totals, totals.sum(0)).sum(1)
+        return found, parts[0]
+
+    def of_table(self, computation: Label, kernel: KernelTable) -> Replicated:
+        """The value of an outcome that is listed, or stood for by the nodes of a quadrature rule."""
+        probs, outcomes, used = kernel.probs, kernel.outcomes, kernel.probs.any(0)
+        if not used.all():
+            probs, outcomes = probs[:, used], outcomes[used]
+        table, barred = self.after(computation, outcomes)
+        found, parts = self._gain(self.sums.joint(probs, table), barred)
+        found = replace(found, width=probs.shape[1] * (1 + table.shape[1] / 100) + table.shape[1] / 10)
+        return found if kernel.exact else by_quadrature(found, kernel, parts, used)
+
+    def of_groups(self, values: torch.Tensor, computation: Label | None = None, seed: int = 0) -> Replicated:
+        """The value of learning `values [N, width]`, which take the same value in many worlds or are exact."""
+        distinct, cells = distinct_rows(rounded(values))
+        crowded = self.population.exact or len(distinct) * WORLDS_PER_CELL <= len(values)
+        if not crowded and not (self.changing and computation is not None):
+            return self.of_continuous(values, seed)
+        table, barred = self.after(computation, distinct)
+        return replace(
+            self._gain(self.sums.by_cell(cells, len(distinct), table), barred)[0], width=2 + table.shape[1]
+        )
+
+    def of_everything(self) -> Replicated:
+        """The value of learning the world."""
+        after = 0.0 if self.logarithmic else self.sums.mean(self.table.amax(1))
+        return Replicated(after - self.before, self.floor, self.population.exact, self.table.shape[1])
+
+    def of_continuous(self, values: torch.Tensor, seed: int, deep: bool = True) -> Replicated:
+        """The value of learning `values [N, width]`, by regressing the table on them."""
+        weights, size = self.population.weights, len(values)
+        width = 2 * self.table.shape[1] + 4 * values.shape[1] + 16
+        if self.logarithmic and values.shape[1] == 1:
+            return replace(self._of_cells(values), width=width, least=REGRESSION_WORLDS)
+        deep &= size >= REGRESSION_WORLDS // 4
+        honest, own = cross_fitted(values, self.table, weights, derive(seed, "regression"), deep)
+        if self.logarithmic:
+            return replace(
+                self._of_cells(honest @ principal(honest, 4)), width=width, least=REGRESSION_WORLDS
+            )
+        # Choose with one half's fit and score on the other half. The two fits' disagreement shows what the
+        # choice loses to their noise.
+        choices, both = honest.argmax(1, True), (honest + own) / 2
+        lost = 2 * float(weights @ (both.amax(1) - both.gather(1, choices)[:, 0]))
+        realised = self.sums.mean(self.table.gather(1, choices)[:, 0]) - self.before + lost
+        return Replicated(realised, math.hypot(self.floor, lost), width=width, least=REGRESSION_WORLDS)
+
+    def _of_cells(self, points: torch.Tensor) -> Replicated:
+        """The value of learning which box `points` lie in, with as fine boxes as gives the least error."""
+        partition = Cells(
+            points[:: max(1, len(points) // 2**15)], min(2048, max(4, len(points) // WORLDS_PER_CELL))
+        )
+        sums = self.sums.by_cell(partition(points), 2 ** len(partition.cuts), self.table)
+        levels = [self._gain(sums)[0]]
+        while sums.shape[1] > 1:
+            sums = sums.unflatten(1, (-1, 2)).sum(2)
+            levels.append(self._gain(sums)[0])
+        candidates, proved = [], 0.0
+        for fine, coarse in zip(levels, levels[1:], strict=False):
+            # Each halving gains between a quarter (smooth) and half (a step) of what the last one did.
+            rest = max(0.0, fine.estimate.value - coarse.estimate.value) / 2
+            unseen = max(rest, proved - fine.estimate.value)
+            candidates.append(replace(fine, values=fine.values + rest).widened(unseen))
+            proved = max(proved, fine.estimate.value - 2 * fine.estimate.stderr)
+        return min(candidates, key=lambda candidate: candidate.estimate.stderr)
+
+
+def by_quadrature(
+    found: Replicated, kernel: KernelTable, parts: torch.Tensor, used: torch.Tensor | slice = slice(None)
+) -> Replicated:
+    """Add the error of a quadrature rule, from how its odd and even nodes' `parts [Y]` of the value differ."""
+    assert kernel.coarse is not None
+    parts = parts[kernel.coarse[used]]
+    uneven = float(parts[::2].sum() - parts[1::2].sum()) / 4
+    missed = max(kernel.defect / 2, 1e-6) * abs(float(found.values[0]))
+    return replace(found, exact=False).widened(math.hypot(uneven, missed, 1e-12 * bool(len(parts))))
