@@ -2,7 +2,7 @@
 
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -63,6 +63,16 @@ def seeded(seed: int, device: torch.device = _CPU) -> Iterator[None]:
 def foreign_streams() -> Any:
     """Inside `seeded`, a value that changes whenever NumPy's or `random`'s global stream is drawn from."""
     return _stand_in.state, random.getstate()
+
+
+def draws_by_itself(function: Callable[[], Any]) -> bool:
+    """Whether `function`, and not some other thread, draws from a global stream: it then does so alike twice."""
+    ends = []
+    for call in (lambda: None, function, function):
+        with seeded(0):
+            call()
+            ends.append((foreign_streams(), torch.get_rng_state().tolist()))
+    return ends[0] != ends[1] == ends[2]
 
 
 @contextmanager

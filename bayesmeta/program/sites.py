@@ -1,5 +1,6 @@
 """One run of a user's function, with every sample site under the library's control."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from ..core.arguments import brief
 from ..core.errors import BayesmetaError, ModelError
 from .batching import UserCodeRaised, draws_so_far
 from .laws import core, dtype_of, shape_of
-from .sandbox import foreign_streams
+from .sandbox import draws_by_itself, foreign_streams
 from .supports import is_discrete, is_finite
 
 Supply: TypeAlias = Callable[[str, Any], torch.Tensor]  # (site name, distribution) -> its value
@@ -113,17 +114,22 @@ def _untracked(who: str) -> ModelError:
 
 @contextmanager
 def only_site_randomness(who: str, draws: bool) -> Iterator[None]:
-    """Refuse code that uses NumPy's or Python's global stream, or torch's when no site `draws`."""
+    """Refuse code that uses NumPy's or Python's global stream, or torch's when no site `draws`.
+
+    Another thread could be the one that drew, so then the verdict is left to `check_repeatable`.
+    """
     before = foreign_streams(), draws or draws_so_far()
     yield
-    if (foreign_streams(), draws or draws_so_far()) != before:
+    if (foreign_streams(), draws or draws_so_far()) != before and threading.active_count() == 1:
         raise _untracked(who)
 
 
 def check_repeatable(who: str, compute: Callable[[], Any], times: int) -> None:
     """Refuse a function whose result changes between identical calls, as with a generator of its own."""
-    with only_site_randomness(who, draws=False):
-        first, *later = (tree_leaves(compute()) for _ in range(times))
+    before = foreign_streams(), draws_so_far()
+    first, *later = (tree_leaves(compute()) for _ in range(times))
+    if (foreign_streams(), draws_so_far()) != before and draws_by_itself(compute):
+        raise _untracked(who)
     for leaves in later:
         if len(leaves) != len(first) or not all(map(_same, first, leaves)):
             raise _untracked(who)
