@@ -50,6 +50,7 @@ def test_terrain_costs_can_be_given(tmp_path):
         (search.read_map, SCENARIOS, "must start with"),
         (search.read_scenarios, SCENARIOS.replace("6.4", "6,4"), "line 2"),
         (search.read_scenarios, SCENARIOS.replace("\t4\t", "\t"), "line 2"),
+        (search.read_scenarios, SCENARIOS.replace("6.41421356", "6\t7"), "line 2"),
         (search.read_scenarios, "", "empty"),
     ],
 )

@@ -1,7 +1,15 @@
 """The formulas behind best-first search, shared by the policies and by `search.graph`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+
+class Frontier(NamedTuple):
+    """Each open node's `(g, h)`, and the incumbent's cost, which is infinite if there is none."""
+
+    nodes: dict[Hashable, tuple[float, float]]
+    incumbent: float
 
 
 def priority(g: float, h: float, weight: float) -> float:
@@ -16,3 +24,10 @@ def resolving_value(incumbent: float, estimate: float, residuals: Sequence[float
     If all nodes share the residuals and `estimate` is their `priority`, the value falls as it rises.
     """
     return sum(max(0.0, incumbent - estimate - residual) for residual in residuals) / len(residuals)
+
+
+def repays(incumbent: float, g: float, h: float, weight: float, price: float) -> bool:
+    """Whether a node promises to save more than `price`, taking g + w·h for its solution's exact cost."""
+    if incumbent == math.inf:
+        return True
+    return weight < math.inf and resolving_value(incumbent, priority(g, h, weight)) > price

@@ -64,7 +64,8 @@ def read_scenarios(path: str | os.PathLike[str]) -> list[Scenario]:
         raise ArgumentError(f"{path} is empty. A scenario file starts with 'version 1'.")
     for number, text in lines[lines[0][1].lower().startswith("version") :]:
         row = SCENARIO_ROW.fullmatch(" ".join(text.split()))
-        if row is None:
+        # A map's name may hold spaces, but one that ends in a number has swallowed a column too many.
+        if row is None or re.search(r" \d+$", row[2]):
             raise ArgumentError(
                 f"{path}, line {number}: expected bucket, map, width, height, start x, start y, goal x, "
                 f"goal y and optimal length, separated by tabs or spaces, but found {brief(text)}."

@@ -1,9 +1,8 @@
 """The best-first loop that all the classical rules are, and that the VOC rule paces to its budget."""
 
-import math
 from heapq import heapify, heappop, heappush
 
-from ...core.best_first import priority, resolving_value
+from ...core.best_first import priority, repays
 from .explored import SHRINK, Explored
 
 # Equal priorities differ by rounding. This lean on h outweighs it, so ties go to the node nearer a goal.
@@ -68,7 +67,7 @@ def _drain(graph: Explored, weight: float, until: int, line: _Line | None, price
         if fresh:
             if len(order) >= until or len(order) >= graph.allowance:
                 return
-            if price and not _pays(graph, node, weight, price):
+            if price and not repays(graph.incumbent, g[node], h[node], weight, price):
                 continue
             improved = expand(node)
             credit += 1
@@ -84,11 +83,3 @@ def _drain(graph: Explored, weight: float, until: int, line: _Line | None, price
         bound = graph.incumbent * SHRINK
         for head in improved:
             heappush(queue, (priority(g[head], h[head], weight), head))
-
-
-def _pays(graph: Explored, node: int, weight: float, price: float) -> bool:
-    if graph.goal < 0:
-        return True
-    return weight < math.inf and (
-        resolving_value(graph.incumbent, priority(graph.g[node], graph.h[node], weight)) > price
-    )
