@@ -131,10 +131,11 @@ def tuned_exploration(tuning, budget):
     return max(EXPLORATIONS, key=lambda c: Score(compiled_bot(c, budget), tuning, 3).share)
 
 
-def opaque_rollout(rng):
-    """An evaluator that hides its moves from the search."""
-    evaluator = pyspiel.RandomRolloutEvaluator(1, rng)
-    return evaluator.evaluate
+def opaque_rollout(state, rng=random.Random(0)):
+    """An evaluator, whose moves the search doesn't see."""
+    while not state.is_terminal():
+        state.apply_action(rng.choice(state.legal_actions()))
+    return state.returns()
 
 
 def compare(name, tuning, held_out, seeds):
@@ -152,7 +153,7 @@ def compare(name, tuning, held_out, seeds):
         *(max(s.values(), key=lambda x: x.share) for s in doubled),
     )
     others = {
-        "TreeVOC, rollouts from an evaluator": ("voc", {"evaluator": opaque_rollout(0)}),
+        "TreeVOC, rollouts from an evaluator": ("voc", {"evaluator": opaque_rollout}),
         "BayesUCT": ("bayes_uct", {}),
         "UCT": ("uct", {}),
         "SequentialHalving": ("sequential_halving", {}),

@@ -1,6 +1,7 @@
 import math
 import pickle
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pyro
@@ -253,6 +254,21 @@ def variant(base, **methods):
 def test_bad_input_names_its_cause(state, options, message):
     with pytest.raises(bm.BayesmetaError, match=message):
         tree(state, bm.Budget(50), seed=0, **options)
+
+
+@pytest.mark.parametrize(
+    ("players", "kind", "message"),
+    [
+        (3, {}, "3 players"),
+        (2, {"utility": "Utility.GENERAL_SUM"}, "constant sum"),
+        (2, {"information": "Information.IMPERFECT_INFORMATION"}, "imperfect information"),
+        (1, {"chance_mode": "ChanceMode.SAMPLED_STOCHASTIC"}, "hides its randomness"),
+    ],
+)
+def test_kinds_of_game_that_would_mislead_are_refused(players, kind, message):
+    game = SimpleNamespace(num_players=lambda: players, get_type=lambda: SimpleNamespace(**kind))
+    with pytest.raises(bm.ArgumentError, match=message):
+        tree(variant(TicTacToe, get_game=lambda self: game)(), bm.Budget(5))
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from .prior import TreePrior
 from .sharing import MoveEffects
 
 RESCALE_RATIO = 1.5  # beliefs are rebuilt when the returns' deviation has drifted by this factor
+INDEPENDENT_SHARE = 0.6  # of a move's residual deviation; siblings have the rest in common
 LEAST_POLICY_RATIO = 0.01  # an evaluator's zero probability delays a move without ruling it out
 
 
@@ -148,7 +149,8 @@ class BeliefTree(SearchTree[BeliefNode]):
         """Update the node's bounds, and how far the best of its moves falls now that some are refuted."""
         moves = len(node.children)
         left = moves - sum([self._refuted(child, node.turn) for child in node.children if child.visits])
-        node.handicap = self._deviation * (expected_maximum(moves) - expected_maximum(left or 1))
+        fall = expected_maximum(moves) - expected_maximum(left or 1)
+        node.handicap = INDEPENDENT_SHARE * self._prior.residual * fall
         return node.tighten()
 
     def _refuted(self, child: BeliefNode, turn: int) -> bool:

@@ -223,11 +223,15 @@ def _declared_bounds(state: Any) -> tuple[float, float]:
         return -math.inf, math.inf
     players = game.num_players() if hasattr(game, "num_players") else 1
     kind = game.get_type() if hasattr(game, "get_type") else None
-    utility, chance = (str(getattr(kind, name, "")) for name in ("utility", "chance_mode"))
+    utility, chance, sight = (str(getattr(kind, n, "")) for n in ("utility", "chance_mode", "information"))
     if players > 2:
         raise ArgumentError(f"The game has {players} players. Tree search takes one or two.")
     if players == 2 and utility.endswith(("GENERAL_SUM", "IDENTICAL")):
         raise ArgumentError(f"The game is {utility}, but two players' returns must have a constant sum.")
+    if players == 2 and sight.endswith("IMPERFECT_INFORMATION"):
+        raise ArgumentError(
+            "The game has imperfect information, but the search lets both players see it all."
+        )
     if chance.endswith("SAMPLED_STOCHASTIC"):
         raise ArgumentError("The game hides its randomness. Tree search needs chance_outcomes() to list it.")
     if hasattr(game, "min_utility") and hasattr(game, "max_utility"):

@@ -37,7 +37,7 @@ class TreePrior:
 
     step: float = 0.17
     shared: float = 0.22
-    residual: float = 0.38
+    residual: float = 0.5
     noise: float = 1.0
 
     def __post_init__(self) -> None:

@@ -132,7 +132,10 @@ def _going_on_pays(grown: SearchTree[Any], price: float, most: int) -> bool:
         return False
     if not game.varied and game.high - game.low == math.inf and root.visits < SCALE_PATIENCE:
         return True
-    standings = [grown.standing(move) for move in root.open]
+    # A few close values understate the scale, above all when the bounds leave room for a rare extreme.
+    room = (game.high - game.low) / 2 / (game.count + 1) / game.unit
+    doubt = max(1 + 2 / (game.count + 1), room if math.isfinite(room) else 0.0)
+    standings = [s._replace(deviation=doubt * s.deviation) for s in map(grown.standing, root.open)]
     # The proved floor stands for the moves that are closed; it is never above the best open move's own.
     second, first = sorted([*(standing.mean for standing in standings), root.low])[-2:]
     return any(
