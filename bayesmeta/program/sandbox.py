@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -66,13 +67,17 @@ def foreign_streams() -> Any:
 
 
 def draws_by_itself(function: Callable[[], Any]) -> bool:
-    """Whether `function`, and not some other thread, draws from a global stream: it then does so alike twice."""
-    ends = []
-    for call in (lambda: None, function, function):
+    """Whether `function` draws from a global stream: they move alike each time it runs, and rest otherwise."""
+
+    def streams_after(call: Callable[[], Any]) -> Any:
         with seeded(0):
             call()
-            ends.append((foreign_streams(), torch.get_rng_state().tolist()))
-    return ends[0] != ends[1] == ends[2]
+            return foreign_streams(), torch.get_rng_state().tolist()
+
+    started = time.monotonic()
+    first, second, untouched = (streams_after(call) for call in (function, function, lambda: None))
+    pause = time.monotonic() - started + 0.005  # long enough for a thread that drew just then to do so again
+    return untouched != first == second and streams_after(lambda: time.sleep(pause)) == untouched
 
 
 @contextmanager
