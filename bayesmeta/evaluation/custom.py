@@ -1,9 +1,7 @@
 """Plays a user's own policy, a callable `(belief, objective)`, inside the batched loop."""
 
-import math
-import numbers
 import random
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,50 +11,13 @@ from ..core import seeds
 from ..core.actions import STOP, Stop
 from ..core.arguments import brief
 from ..core.errors import BayesmetaError, PolicyError
-from ..core.history import Label, label
-from ..core.losses import LogLoss
+from ..core.history import Label
 from ..core.objectives import Objective
 from ..episodes import HALT
 from ..inference.batched.state import State
 from ..inference.belief import Belief
-from ..policy import Policy
+from ..policy import Policy, checked_decision, resolved
 from ..program.sandbox import seeded
-
-
-def resolved(answer: Any, rng: random.Random) -> Any:
-    """A policy's answer as STOP, a `Stop` or a label, drawn from it first if it is a dict of probabilities."""
-    if isinstance(answer, Mapping):
-        try:
-            weights = [float(weight) for weight in answer.values()]
-        except (TypeError, ValueError):
-            weights = [math.nan]
-        if not all(weight >= 0 for weight in weights) or not math.isclose(sum(weights), 1, abs_tol=1e-5):
-            raise PolicyError(
-                f"A policy's probabilities must be at least 0 and sum to 1, not {brief(answer)}."
-            )
-        answer = rng.choices(list(answer), weights)[0]
-    if not isinstance(answer, Hashable) and not hasattr(answer, "tolist") and not isinstance(answer, list):
-        raise PolicyError(
-            f"A policy returned {brief(answer)}, which is not a computation, STOP or Stop(decision)."
-        )
-    return answer if answer is STOP or isinstance(answer, Stop) else label(answer)
-
-
-def checked_decision(belief: Belief, decision: Any) -> Any:
-    """The decision in a `Stop`, which must be open at the belief's history."""
-    problem = belief.problem
-    if isinstance(problem.loss, LogLoss):
-        values = decision.values() if isinstance(decision, Mapping) else [math.nan]
-        if not all(isinstance(p, numbers.Real) and p >= 0 for p in values) or abs(sum(values) - 1) > 1e-5:  # type: ignore[operator]
-            raise PolicyError(f"Under LogLoss a decision is a dict of probabilities, not {brief(decision)}.")
-        return decision
-    if problem.decisions is not None and label(decision) not in (
-        open_ := problem.decisions_at(belief.history)
-    ):
-        raise PolicyError(
-            f"A policy stopped with {decision!r}, which is not among the decisions {brief(open_)}."
-        )
-    return label(decision)
 
 
 class Custom(Policy):
