@@ -18,12 +18,13 @@ from ..core.seeds import derive, generator
 from ..program.runner import Program
 from ..program.sandbox import sandbox
 from .mixture import noise
+from .moves import whitening
 from .particles import ParticlePosterior, equally_weighted, island_size
 from .population import ISLANDS, Population, Posterior
 from .smc import LEAST_PARTICLES, PARTICLES, tempered
-from .target import Cloud, Target
+from .target import Target
 
-DRAWS, WARM_UP, LEAST_DRAWS = 2048, 80, 64
+DRAWS, WARM_UP, LEAST_DRAWS = 2048, 40, 64
 MAX_R_HAT, MAX_DIVERGENT = 1.05, 0.1
 SVI_DRAWS, SVI_ROUND, MAX_SVI_ROUNDS = 64, 60, 60
 
@@ -59,17 +60,11 @@ def _start(program: Program, history: History, seed: int) -> ParticlePosterior:
     return posterior
 
 
-def _whitening(cloud: Cloud) -> tuple[torch.Tensor, torch.Tensor]:
-    covariance = torch.atleast_2d(cloud.free.T.cov())
-    ridge = (1e-9 + (len(covariance) / len(cloud)) ** 2) * covariance.diag().diag()
-    return cloud.free.mean(0), torch.linalg.cholesky(covariance + ridge)
-
-
 def fit_nuts(program: Program, history: History, particles: int | None, seed: int) -> Posterior:
     """Pyro's NUTS on 16 independent copies of the posterior, so that one gradient call serves 16 chains."""
     start = _start(program, history, seed)
     target, cloud = start.target, start.cloud
-    centre, factor = _whitening(cloud)
+    centre, factor = whitening(cloud.free)
     first = torch.linalg.solve_triangular(
         factor, (cloud.free[:: len(cloud) // ISLANDS] - centre).T, upper=False
     ).T
@@ -78,14 +73,14 @@ def fit_nuts(program: Program, history: History, particles: int | None, seed: in
     def potential(state: dict[str, torch.Tensor]) -> torch.Tensor:
         return -_Density.apply(centre + state["white"] @ factor.T, target, cloud.centred).sum()
 
-    for attempt, acceptance in enumerate((0.8, 0.95)):
+    for attempt, acceptance in enumerate((0.7, 0.9)):
         with sandbox(derive(seed, attempt), program.device), torch.enable_grad():
             kernel = NUTS(
                 potential_fn=potential,
                 step_size=0.2,
                 adapt_mass_matrix=False,
                 target_accept_prob=acceptance,
-                max_tree_depth=7,
+                max_tree_depth=4 + attempt,
             )
             run = MCMC(kernel, length * 4**attempt, WARM_UP, {"white": first}, disable_progbar=True)
             run.run()
@@ -145,7 +140,7 @@ def fit_svi(program: Program, history: History, particles: int | None, seed: int
     """Pyro's SVI with a full-rank Normal guide, run until the ELBO stops rising."""
     start = _start(program, history, seed)
     target, centred = start.target, start.cloud.centred
-    centre, factor = _whitening(start.cloud)
+    centre, factor = whitening(start.cloud.free)
     dims = len(centre)
 
     def shape() -> torch.Tensor:

@@ -207,17 +207,21 @@ def _correlations(a: torch.Tensor, b: torch.Tensor, constant: float) -> torch.Te
     )
 
 
+def whitening(points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The mean of `points [N, D]`, and a Cholesky factor of their covariance."""
+    centre, scale = points.mean(0), _deviations(points)
+    standard = (points - centre) / scale
+    correlations = standard.T @ standard / len(points)
+    correlations.diagonal().add_(1e-11 + (points.shape[1] / len(points)) ** 4)
+    return centre, scale[:, None] * torch.linalg.cholesky(correlations)
+
+
 def _metric(points: torch.Tensor, slopes: torch.Tensor) -> torch.Tensor:
     """A factor F that makes the density about standard in F⁻¹x, from the spread of points and gradients.
 
     The points alone give too wide a scale across several modes or a bend, and gradients alone miss walls.
     """
-    size, dims = points.shape
-    scale = _deviations(points)
-    standard = (points - points.mean(0)) / scale
-    ridge = 1e-10 + (dims / size) ** 2
-    values, vectors = torch.linalg.eigh(standard.T @ standard / size)
-    factor = scale[:, None] * vectors * (values.clamp_min(0) + ridge).sqrt()
+    size, factor = len(points), whitening(points)[1]
     white = (slopes @ factor).clamp(-1e100, 1e100)
     white = white - white.median(0).values
     norms = white.norm(dim=1, keepdim=True).clamp_min(1e-100)

@@ -14,7 +14,7 @@ from ..core.seeds import derive
 from ..program.laws import PENALTY
 from ..program.runner import Program
 from ..program.worlds import Worlds
-from .moves import Mover, Tuning
+from .moves import Mover, Tuning, whitening
 from .observations import grouped, impossible
 from .particles import ParticlePosterior, effective_size, equally_weighted, island_size
 from .population import ISLANDS, Population, Posterior
@@ -25,7 +25,8 @@ PARTICLES, PARTICLES_IN_A_LOOP, LEAST_PARTICLES = 4096, 1024, 512
 MAX_ELEMENTS = 2**27
 MAX_DIMENSIONS = 4096
 KEPT = 0.5  # the share of the effective size that survives a stage
-STEADY_STAGES, MAX_STAGES = 80, 400
+PLAIN_STAGES, MAX_STAGES = 6, 400
+PATIENCE = 4
 MAX_SEARCHED = 2**17
 WANTED_SIZE, LEAST_SIZE = 400, 100
 SUMMARY_BINS = (16, 128, None)
@@ -137,27 +138,62 @@ def _resampled(cloud: Cloud, weights: torch.Tensor, seed: int) -> Cloud:
     return cloud.take((systematic(weights, each, seed) + starts).flatten())
 
 
+def _transported(
+    target: Target, cloud: Cloud, beta: float, further: float
+) -> tuple[Cloud, torch.Tensor] | None:
+    """The cloud moved by one affine map to about where it belongs at `further`, and its exact weights there.
+
+    Reweighting alone moves a cloud by about one deviation a stage, too slow for data far in the tail. None if
+    the density is too far from Normal for the weights to be even.
+    """
+    if not target.differentiable or target.loops or target.ranges or 8 * target.free > len(cloud):
+        return None
+    slopes = target.evaluate(cloud.free, cloud.whole, cloud.centred, further).slope
+    if slopes is None:
+        return None
+    centre, factor = whitening(cloud.free)
+    white, pulls = (
+        torch.linalg.solve_triangular(factor, (cloud.free - centre).T, upper=False).T,
+        slopes @ factor,
+    )
+    curvature = -white.T @ (pulls - pulls.mean(0)) / len(cloud)
+    values, vectors = torch.linalg.eigh((curvature + curvature.T).nan_to_num(0.0, 0.0, 0.0) / 2)
+    if not values[0] > 0:
+        return None
+    rotated = white @ vectors * values.rsqrt() + pulls.mean(0) @ vectors / values
+    moved = target.evaluate(centre + rotated @ vectors.T @ factor.T, cloud.whole, cloud.centred)
+    weights = (moved.density(further) - cloud.density(beta)).view(ISLANDS, -1).softmax(1)
+    return (moved, weights) if _kept(weights) >= 0.8 * KEPT and not moved.violating.any() else None
+
+
 def _anneal(
     target: Target, cloud: Cloud, tuning: Tuning, particles: int | None, seed: int
 ) -> ParticlePosterior:
     """Carry `cloud` from β = 0 to 1, and mix it there until the islands agree or effort runs out."""
-    mover, beta, stages = Mover(target, tuning, derive(seed, "moves")), 0.0, 0
-    moves = target.free or target.ranges
+    mover, moves = Mover(target, tuning, derive(seed, "moves")), target.free or target.ranges
+    beta, stages, leap, misses = 0.0, 0, 4.0, [math.inf] * PATIENCE
     while beta < 1:
         stages += 1
         if stages > MAX_STAGES:
             raise InferenceError(
                 f"SMC did not reach the posterior in {MAX_STAGES} stages. Check the data's scale."
             )
-        rise = _rise(cloud, beta)
-        cloud = _resampled(cloud, _weights(cloud, rise), derive(seed, stages))
-        beta = 1.0 if rise == 1 - beta else beta + rise
-        if stages > STEADY_STAGES and rise < beta / 20 and not cloud.violating.any():
-            beta = min(
-                1.0, 1.3 * beta
-            )  # far in the prior's tail, moves cover the distance faster than weights
+        rise, violating = _rise(cloud, beta), cloud.violating
+        if violating.all():
+            misses.append(float(cloud.gain.max() / PENALTY))
+            if misses[-1 - PATIENCE] - misses[-1] <= 1e-3 * (misses[-1] % 1):  # no nearer to the data
+                break
+        following = 1.0 if rise == 1 - beta else beta + rise
+        weights = _weights(cloud, rise)
+        if stages > PLAIN_STAGES and following < 1 and not violating.any():
+            further = min(1.0, max(beta + leap * rise, beta * min(leap, 16) / 2))
+            carried = _transported(target, cloud, beta, further)
+            leap = max(2.0, leap / 4) if carried is None else 4 * leap
+            if carried is not None:
+                (cloud, weights), following = carried, further
+        cloud, beta = _resampled(cloud, weights, derive(seed, stages)), following
         if beta < 1 and moves:
-            cloud = mover.mix(cloud, beta, 0.6, 20)
+            cloud = mover.mix(cloud, beta, 0.6, 4 if violating.any() else 20)
     cloud = _without_violations(target, cloud, seed)
     for extra in range(4 if moves else 0):
         cloud = mover.mix(cloud, 1.0, 0.1 if extra else 0.35, 30)

@@ -33,7 +33,7 @@ class KernelTable:
             is membership of the outcome's bin.
         exact: The outcomes are all there are.
         reveals: Part of the outcome is a noise-free, continuous function of the world.
-        coarse: `[Y]`, true for the nodes of a quadrature rule, each of which stands for its neighbourhood.
+        widths: `[Y]`, the span of outcomes that each node stands for, if the table is a quadrature rule.
         defect: How far rows were from summing to 1 before they were scaled. Infinite unless the table is
             exact or a quadrature rule.
     """
@@ -44,7 +44,7 @@ class KernelTable:
     likelihood: Callable[[torch.Tensor], torch.Tensor]
     exact: bool = False
     reveals: bool = False
-    coarse: torch.Tensor | None = None
+    widths: torch.Tensor | None = None
     defect: float = math.inf
 
 
@@ -113,10 +113,10 @@ class _Tabulator:
     def quadrature(self) -> KernelTable | None:
         if self._kernel.layout.width != 1 or self._kernel.computed:
             return None
-        nodes, widths, coarse = _rule(self._draws[:, 0], self.bins, self.seed)
+        nodes, widths = _rule(self._draws[:, 0], self.bins, self.seed)
         masses = self._scores(nodes[:, None]).T.exp().mul_(widths)
         defect = float(self.population.weights @ (masses.sum(1) - 1).abs())
-        return self._normalised(nodes[:, None], masses, coarse, defect) if defect < RESOLVED else None
+        return self._normalised(nodes[:, None], masses, widths, defect) if defect < RESOLVED else None
 
     def sampled(self) -> KernelTable:
         """Predictive draws, equally likely beforehand, with each world's importance ratio."""
@@ -127,14 +127,14 @@ class _Tabulator:
         return self._normalised(outcomes, masses, None, math.inf)
 
     def _normalised(
-        self, outcomes: torch.Tensor, masses: torch.Tensor, coarse: torch.Tensor | None, defect: float
+        self, outcomes: torch.Tensor, masses: torch.Tensor, widths: torch.Tensor | None, defect: float
     ) -> KernelTable:
         used = masses.sum(0) > 0
         if not used.all():
-            outcomes, masses, coarse = (
+            outcomes, masses, widths = (
                 outcomes[used],
                 masses[:, used],
-                None if coarse is None else coarse[used],
+                None if widths is None else widths[used],
             )
         missed = (masses.sum(1) < 1e-200).nonzero()[:, 0]
         if len(missed):  # a world that gives none of the outcomes takes the one nearest to a draw of its own
@@ -142,7 +142,7 @@ class _Tabulator:
             masses[missed, torch.cdist(self._simulate(missed) / scale, outcomes / scale).argmin(1)] = 1.0
         probs = masses.div_(masses.sum(1, True)).contiguous()
         return KernelTable(
-            self._kernel.layout, outcomes, probs, self._likelihood, coarse=coarse, defect=defect
+            self._kernel.layout, outcomes, probs, self._likelihood, widths=widths, defect=defect
         )
 
 
@@ -155,8 +155,8 @@ def systematic(weights: torch.Tensor, count: int, seed: int) -> torch.Tensor:
     return torch.searchsorted(cumulative, levels, right=True).clamp_max(weights.shape[-1] - 1)
 
 
-def _rule(draws: torch.Tensor, bins: int, seed: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """A trapezoid rule for a scalar outcome: nodes, widths, and which nodes skip possible outcomes.
+def _rule(draws: torch.Tensor, bins: int, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """A trapezoid rule for a scalar outcome: its nodes and their widths.
 
     Nodes are even in the Normal score of the predictive, as a rare outcome is often the one that matters.
     """
@@ -175,11 +175,9 @@ def _rule(draws: torch.Tensor, bins: int, seed: int) -> tuple[torch.Tensor, torc
         nodes = nodes.round()
     nodes = nodes.unique()
     if len(nodes) == 1:
-        return nodes, torch.ones_like(nodes), nodes != nodes
+        return nodes, torch.ones_like(nodes)
     gaps = nodes.diff()
-    below, above = torch.cat([gaps[:1], gaps]), torch.cat([gaps, gaps[-1:]])
-    widths = (below + above) / 2
-    return nodes, widths, widths > 1 if whole else widths > 0
+    return nodes, (torch.cat([gaps[:1], gaps]) + torch.cat([gaps, gaps[-1:]])) / 2
 
 
 class Cells:

@@ -17,7 +17,7 @@ from ..core.problem import Problem
 from . import noise
 from .batching import Guarded, over_rows
 from .laws import PENALTY, check_parameters, draw, dtype_of, shape_of, site_log_density
-from .plans import MAX_SUMMED, Plan, find_plan
+from .plans import Plan, find_plan
 from .promotion import Promotion, unwrapped
 from .sites import Supply, as_tensors, run
 from .supports import choices, example, is_discrete, product
@@ -299,7 +299,7 @@ class Kernel:
             return torch.cat([outcomes for outcomes, _ in paths]), torch.cat([scores for _, scores in paths])
         factors = plan.summed | {name: _listed(plan.laws[name], limit) for name in plan.returned}
         size = math.prod(map(len, factors.values()))
-        if plan.bounds_vary or size > max(MAX_SUMMED, limit):
+        if plan.bounds_vary or math.prod(len(factors[name]) for name in plan.returned) > limit:
             raise NotFinite
         rows = dict(zip(factors, product(list(factors.values())), strict=True))
         if plan.integrated:

@@ -91,6 +91,11 @@ def draw(law: Any) -> torch.Tensor:
         shapes = law.concentration
         logs = torch._standard_gamma(shapes + 1).log() + torch.log1p(-torch.rand(shapes.shape)) / shapes
         return logs.softmax(-1).clamp(torch.finfo(logs.dtype).tiny, 1 - 2**-53)
+    if isinstance(law, td.Wishart):  # Bartlett's decomposition
+        factor, size = law._unbroadcasted_scale_tril, law.event_shape[-1]
+        chi = (2 * torch._standard_gamma((law.df[..., None] - torch.arange(size)) / 2)).sqrt()
+        root = factor @ (torch.randn(shape_of(law)).tril(-1) + torch.diag_embed(chi))
+        return root @ root.mT
     if isinstance(law, td.Binomial):
         return _binomial(law.total_count, law.probs)
     if isinstance(law, dist.BetaBinomial):

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from ..core.errors import ModelError
+from ..core.errors import LimitError, ModelError
 from ..core.history import History, Label, label
 from ..core.outcomes import Layout
 from ..core.problem import Problem
 from .batching import LOOP, Guarded, Mapper, Piece, UserCodeRaised, distinct_rows
 from .kernel import LOOSE, Kernel, NeedsIntegral, NotFinite, Scoring
 from .laws import site_log_density
+from .noise import NODES
 from .prior import Prior
 from .promotion import Promotion
 from .sandbox import sandbox
@@ -25,6 +26,7 @@ from .worlds import Worlds
 
 RECENT_KERNELS = 256
 PROBE_WORLDS = 32
+MAX_TABLE_ENTRIES, MAX_SCORED = 2**25, 2**30
 _EMPTY = History()
 
 
@@ -208,6 +210,12 @@ class Program:
         """`log_likelihood`, for a given kernel and way of scoring."""
         body = lambda world: kernel.log_likelihood(world, outcomes, how)
         breadth = len(outcomes) * kernel.breadth * max(kernel.layout.width, 1)
+        if len(worlds) * len(outcomes) * kernel.breadth > MAX_SCORED and kernel.breadth > NODES:
+            raise LimitError(
+                f"Summing the {kernel.breadth:,} values of the private noise in {kernel.who} over {len(worlds):,} "
+                f"worlds is past the limit of {MAX_SCORED:,} terms. Draw the outcome from one distribution, "
+                "such as a Binomial for a sum of flips."
+            )
         scores = self._over(kernel, "score", body, worlds, breadth).T
         if how.strict and not (scores < math.inf).all():
             raise ModelError(
@@ -248,6 +256,8 @@ class Program:
         """All outcomes `[Y, width]`, sorted, and their probabilities `[N, Y]`; None unless Y ≤ `limit`."""
         kernel = self.kernel(computation, history)
         if kernel.densities or self.revealed(computation, history).any():
+            return None
+        if not kernel.noisy and len(worlds) * kernel.breadth > MAX_TABLE_ENTRIES:
             return None
 
         def compute(given: Worlds) -> tuple[torch.Tensor, torch.Tensor] | None:

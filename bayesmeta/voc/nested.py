@@ -12,7 +12,6 @@ from ..inference.population import ISLANDS, Population
 from ..inference.stakes import best_value
 from ..inference.tables import systematic
 from ..program.runner import Program
-from ..program.worlds import Worlds
 from .payoffs import Payoffs
 from .regression import cross_fitted
 from .replicates import Replicated, Replicator
@@ -26,10 +25,9 @@ NESTED_WORLDS = 2**15
 
 @dataclass(frozen=True)
 class _Block:
-    """Outcomes drawn in the worlds `sources`, and their log likelihoods `[Y, n]` in the other worlds `rows`."""
+    """Outcomes drawn in some worlds, and their log likelihoods `[Y, n]` in the other worlds `rows`."""
 
     rows: slice
-    sources: Worlds
     outcomes: torch.Tensor
     scores: torch.Tensor
 
@@ -50,7 +48,7 @@ def _blocks(
             sources = worlds.take(systematic(weights, count, derive(seed, island)))
             outcomes = program.simulate(sources, computation, history, derive(seed, island, "outcomes"))
             yield _Block(
-                slice(None), sources, outcomes, program.log_likelihood(worlds, computation, history, outcomes)
+                slice(None), outcomes, program.log_likelihood(worlds, computation, history, outcomes)
             )
         return
     shown = program.simulate(worlds, computation, history, seed)
@@ -72,7 +70,7 @@ def _blocks(
                 shown[chosen[piece::pieces]],
             )
             scores = program.log_likelihood(inner, computation, history, outcomes, rough=True)
-            yield _Block(rows, worlds.take(chosen[piece::pieces]), outcomes, scores)
+            yield _Block(rows, outcomes, scores)
 
 
 def _halved(block: _Block, population: Population) -> list[tuple[slice, torch.Tensor]]:
@@ -119,19 +117,19 @@ def nested_value(payoffs: Payoffs, computation: Label, seed: int) -> tuple[Repli
     return found_value, enough
 
 
+def _divergence(joint: torch.Tensor, weights: torch.Tensor) -> float:
+    shares = joint.softmax(1).nan_to_num_(0.0)
+    return float((shares * (shares * (weights.sum() / weights)).clamp_min_(1e-300).log_()).sum(1).mean())
+
+
 def nested_information(
     program: Program, population: Population, computation: Label, history: History, seed: int
 ) -> tuple[Replicated, bool]:
-    """E[log p(y | θ) - log p(y)], and whether each outcome left enough effective worlds to trust it."""
+    """The mean divergence of the posterior from the prior, and whether each outcome left enough effective worlds to trust it."""
     values, effective = [], []
     for block in _blocks(program, population, computation, history, seed, None):
         halves = _halved(block, population)
         effective.append(1 / halves[0][1].softmax(1).square().sum(1))
-        if population.exact:  # summed over the worlds that could have given each outcome
-            shares = halves[0][1].softmax(1)
-            values.append([float(torch.xlogy(shares, shares / population.weights).sum(1).mean())])
-            continue
-        own = program.log_likelihood(block.sources, computation, history, block.outcomes, rough=True).diag()
-        values.append([float((own - joint.logsumexp(1)).clamp_max(100).mean()) for _, joint in halves])
+        values.append([_divergence(joint, population.weights[block.rows][part]) for part, joint in halves])
     gains, bias, enough = _summary(population, values, effective)
     return Replicated(gains, math.hypot(bias / 2, 1e-9), False, 2 * OUTCOMES, NESTED_WORLDS), enough

@@ -104,7 +104,7 @@ class Payoffs:
         table, barred = self.after(computation, outcomes)
         found, parts = self._gain(self.sums.joint(probs, table), barred)
         found = replace(found, width=probs.shape[1] * (1 + table.shape[1] / 100) + table.shape[1] / 10)
-        return found if kernel.exact else by_quadrature(found, kernel, parts, used)
+        return found if kernel.exact else by_quadrature(found, kernel, parts)
 
     def of_groups(self, values: torch.Tensor, computation: Label | None = None, seed: int = 0) -> Replicated:
         """The value of learning `values [N, width]`, which take the same value in many worlds or are exact."""
@@ -161,12 +161,16 @@ class Payoffs:
         return min(candidates, key=lambda candidate: candidate.estimate.stderr)
 
 
-def by_quadrature(
-    found: Replicated, kernel: KernelTable, parts: torch.Tensor, used: torch.Tensor | slice = slice(None)
-) -> Replicated:
-    """Add the error of a quadrature rule, from how its odd and even nodes' `parts [Y]` of the value differ."""
-    assert kernel.coarse is not None
-    parts = parts[kernel.coarse[used]]
-    uneven = float(parts[::2].sum() - parts[1::2].sum()) / 4
+def by_quadrature(found: Replicated, kernel: KernelTable, parts: torch.Tensor) -> Replicated:
+    """Add the error of a quadrature rule, given each node's part `[Y]` of the value.
+
+    The trapezoid rule errs mostly where the decision changes, by up to the change of slope times h² / 12.
+    """
+    assert kernel.widths is not None
+    nodes, widths = kernel.outcomes[:, 0], kernel.widths
+    squares = widths**2 - float((nodes % 1 == 0).all())  # consecutive counts leave nothing out
+    bends = ((parts / widths).diff() / nodes.diff()).diff().abs() * squares[1:-1] / 12
     missed = max(kernel.defect / 2, 1e-6) * abs(float(found.values[0]))
-    return replace(found, exact=False).widened(math.hypot(uneven, missed, 1e-12 * bool(len(parts))))
+    return replace(found, exact=False).widened(
+        math.hypot(0.7 * max(bends.tolist(), default=0.0), missed, 1e-14)
+    )
