@@ -5,10 +5,10 @@ python -m benchmarks.policies trees                 Bernoulli trees: the same
 python -m benchmarks.policies arms                  25 Bernoulli arms, priced and budgeted
 python -m benchmarks.policies goals                 goal graphs with 2 to 5 goals
 python -m benchmarks.policies models                Eight models
-python -m benchmarks.policies process               a Gaussian process, against ten times the independent samples
-python -m benchmarks.policies captions --data DATA  real votes; DATA holds captions/540.csv and captions/559.csv
+python -m benchmarks.policies process               a Gaussian process, against independent arms
+python -m benchmarks.policies captions --data DATA  real votes, in DATA/captions/540.csv and 559.csv
 
-The baselines' settings are in policy_settings.json. `--tune` finds them again, on other seeds, and rewrites it.
+The baselines' settings are in policy_settings.json. `--tune` finds them on other seeds, and rewrites it.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The problems of `benchmarks.policies`, each with its baselines and the settings that tuning chooses among."""
+"""The problems of `benchmarks.policies`, with their baselines and the settings that tuning tries."""
 
 import itertools
 from collections.abc import Callable
@@ -83,13 +83,13 @@ def goal_graphs(data):
         problem = problems.goal_graph(goals)
 
         def returns(evaluation, problem=problem, price=price, theirs=published[price][goals - 2]):
-            # Rewards have mean 0, so the best path is worth the EVPI. MGPO's figures charge a click for stopping.
+            # Rewards have mean 0, so the best path is worth the EVPI. MGPO charges a click for stopping.
             ours = bm.evpi(bm.infer(problem), seed=0).value - evaluation.summary()["total"] - price
             listed = ", ".join(f"{name} {value:.2f}" for name, value in ours.items())
             return f"returns: {listed}; published for MGPO {theirs} ± 1.3"
 
         objective = bm.Price(price, budget=200)
-        yield Case(f"{goals} goals, price {price:g}", problem, objective, PRICED, 512, 1_200, note=returns)
+        yield Case(f"{goals} goals, price {price:g}", problem, objective, PRICED, 512, 3_000, note=returns)
 
 
 def models(data):

@@ -1,4 +1,4 @@
-"""Ready policies. A policy is any callable `(belief, objective)`; these also choose for many episodes at once."""
+"""Ready policies. A policy is any callable `(belief, objective)`; most of these also choose in batches."""
 
 from .bandits import OCBA, UCB1, SequentialHalving, Thompson, TopTwoThompson
 from .best_first import AStar, GreedyBestFirst, WeightedAStar

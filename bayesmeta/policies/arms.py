@@ -1,4 +1,4 @@
-"""What the bandit rules share: which computation samples which decision, and each episode's tally of samples."""
+"""What the bandit rules share: which computation samples which decision, and a tally of the samples."""
 
 import copy
 import math
@@ -25,7 +25,7 @@ def check_ends(policy: Policy, root: State, objective: Objective) -> None:
     """Refuse an objective under which a policy with no stopping rule would never end."""
     if math.isinf(objective.budget) and root.rules.problem.repeat:
         raise ArgumentError(
-            f"{policy!r} has no stopping rule, so it needs a finite budget, such as Budget(100), not {objective}."
+            f"{policy!r} has no stopping rule, so it needs a finite budget. {objective} has none."
         )
 
 
@@ -81,7 +81,7 @@ class ArmPolicy(Policy):
     def _map(self, rules: Rules) -> tuple[Tensor, Tensor]:
         """Each label's arm, and each arm's column among the decisions; -1 where there is none."""
         if rules not in self._maps:  # an episode that is inferred afresh numbers both anew
-            assert rules.root_menu
+            rules.root_menu  # noqa: B018 - this numbers the labels
             arms = {computation: arm for arm, computation in enumerate(self._sampled)}
             columns = {decision: column for column, decision in enumerate(rules.beliefs.decisions)}
             self._maps[rules] = (
@@ -155,20 +155,15 @@ class TallyPolicy(ArmPolicy):
             parts = root.beliefs.layout(option).parts
             if len(parts) != 1 or parts[0].name is not None or parts[0].shape:
                 raise ArgumentError(
-                    f"{self!r} averages outcomes, but that of computation {root.rules.labels[slot]!r} is not a "
-                    "single number. Use Thompson(), or UCB1 or SequentialHalving with means='posterior'."
+                    f"{self!r} averages outcomes, but that of {root.rules.labels[slot]!r} is not a single "
+                    "number. Use Thompson(), or UCB1 or SequentialHalving with means='posterior'."
                 )
         for piece in slots.split(256) if len(slots) else ():
             ends, copies = [], root.beliefs.take(0 * piece)
             for quantile in (1e-3, 1 - 1e-3):
                 at = root.budget.new_full(piece.shape, quantile)
                 after, shown = copies.drawn(root.menu.options[0, piece], lambda _, at=at: at)  # type: ignore[misc]
-                leads = self.of_arms(
-                    root,
-                    after.means
-                    - after.means.amin(-1, keepdim=True) / 2
-                    - after.means.amax(-1, keepdim=True) / 2,
-                )
+                leads = self.of_arms(root, after.means - after.means.mean(-1, keepdim=True))
                 ends.append(torch.stack([shown[:, 0], leads.gather(1, arms[piece, None])[:, 0]]))
             signs[arms[piece]] = 1 - 2 * ((ends[1] - ends[0]).prod(0) < 0).double()
         return signs

@@ -23,7 +23,7 @@ PIECE_NUMBERS = 2**22
 
 
 class UCB1(TallyPolicy):
-    """Sample each arm once, then the highest `mean + sqrt(kappa ln(total) / (2 count))` (Auer and others, 2002).
+    """Sample each arm, then the highest `mean + sqrt(kappa ln(total) / (2 count))` (Auer and others, 2002).
 
     Args:
         kappa: 4 is the published rule, for rewards in [0, 1]. Multiply it by the square of a wider range.
@@ -163,11 +163,11 @@ def _halving_schedule(arms: int, samples: int) -> list[tuple[int, float]]:
 class OCBA(TallyPolicy):
     """Optimal computing budget allocation (Chen and others, 2000), one sample at a time.
 
-    It samples the arm furthest under its share. Each variance counts the pooled one as a further sample, so that
-    an arm whose first outcomes agree is not dropped for good.
+    It samples the arm furthest under its share. Each variance counts the pooled one as a further sample, so
+    that an arm whose first outcomes agree is not dropped for good.
 
     Args:
-        initial: The samples of every arm that come first, cut to what half the budget allows but at least 1.
+        initial: The samples of each arm that come first: at most half the budget, but at least 1 each.
     """
 
     needs_outcomes = True

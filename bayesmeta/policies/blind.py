@@ -88,7 +88,7 @@ class InformationGain(Policy):
             return self
         policy, problem, history = copy.copy(self), root.rules.problem, root.rules.root.history
         policy._belief = infer(problem, history, seed=seed)
-        if root.rules.static:
+        if root.rules.static:  # then both problems number their computations alike
             # Information about a discrete target is myopic VOC under its log loss, which comes in batches.
             guessing = Problem(
                 problem.prior,
@@ -138,8 +138,7 @@ class InformationGain(Policy):
         gains = state.budget.new_zeros(state.open.shape)
         tracked = self._tracked[state.ids]
         if self._guessing is not None and tracked.any():
-            offered = [self._guessing.menu and self._guessing.rules.number(c) for c in state.rules.labels]
-            gains[tracked] = self._guesses(state.ids[tracked]).myopic()[:, offered or [0]]
+            gains[tracked] = self._guesses(state.ids[tracked]).myopic()
         labels, known = state.menu.labels.expand_as(gains), {}
         for row in (~tracked & state.open.any(-1)).nonzero()[:, 0].tolist():
             node = state.nodes[row]

@@ -17,21 +17,22 @@ from ..voc.features import feature_seconds, features
 from .myopic import StoppingPolicy
 from .training import Trainer, on_root
 
-# Training searches the weights of VOI1, VPI and VPI_sub over the cost's. These ranges take in cost weights under
-# the paper's least of 1, which help where myopic VOC is a good guide but stops too early.
+# Training searches the weights of VOI1, VPI and VPI_sub over the cost's. It takes in cost weights under the
+# paper's least of 1, which help where myopic VOC is a good guide but stops too early.
 RANGES = [(0.03, 8.0), (3e-4, 0.5), (1e-3, 1.5)]
+MYOPIC_STARTS = [[ratio, 0.0, 0.0] for ratio in (1.0, 2.0, 10.0, 100.0)]
 
 
 class BMPS(StoppingPolicy):
     """Run the computation with the highest `w1 VOI1 + w2 VPI + w3 VPI_sub - w4 price cost`.
 
     VOI1 is myopic VOC, VPI the value of perfect information, and VPI_sub the value of knowing all that the
-    computation is relevant to. Under a `Price` it stops when no score is positive. Under a `Budget` it divides
-    the score by the cost.
+    computation is relevant to. Under a `Price` it stops when no score is positive. Under a `Budget` it
+    divides the score by the cost.
 
     Args:
-        weights: `(w1, w2, w3, w4)`. Without them it trains on the first problem and objective that it is given,
-            and again if the problem or price changes or the budget grows.
+        weights: `(w1, w2, w3, w4)`. Without them it trains on the first problem and objective that it is
+            given, and again if the problem or price changes or the budget grows.
     """
 
     def __init__(self, weights: Sequence[float] | None = None) -> None:
@@ -59,7 +60,7 @@ class BMPS(StoppingPolicy):
         super().prepared(root, objective, seed)
         rule = lambda state, ratios, seed: _choice(state, objective, ratios, seed)
         trainer = Trainer(root, objective, rule, feature_seconds(root))
-        ratios = trainer.best([1.0, 0.0, 0.0], RANGES, episodes, seed)
+        ratios = trainer.best(MYOPIC_STARTS, RANGES, episodes, seed)
         return BMPS([float(f"{weight / sum(ratios):.4g}") for weight in (*ratios, 1.0)])
 
     def prepared(self, root: State, objective: Objective, seed: int) -> Policy:
@@ -91,8 +92,8 @@ def _checked(weights: Sequence[float]) -> tuple[float, ...]:
     own = [arguments.real("weights", weight) for weight in weights] if isinstance(weights, Iterable) else []
     if len(own) != 4 or not all(0 <= weight < torch.inf for weight in own) or not own[3] or not any(own[:3]):
         raise ArgumentError(
-            "weights must be those of VOI1, VPI, VPI_sub and cost: four finite numbers of at least 0, with the "
-            f"last and one other above 0, not {arguments.brief(weights)}."
+            "weights must be those of VOI1, VPI, VPI_sub and cost: four finite numbers of at least 0, with "
+            f"the last and one other above 0, not {arguments.brief(weights)}."
         )
     return tuple(own)
 

@@ -63,7 +63,7 @@ class Myopic(StoppingPolicy):
             if not objective.price:
                 return cls()
             trainer = Trainer(root, objective, rule, root.step_seconds)
-            return cls(*trainer.best([1.0], [(1e-3, 4.0)], episodes, seed))
+            return cls(*trainer.best([[1.0]], [(1e-3, 4.0)], episodes, seed))
 
         return on_root(problem, objective, history, episodes, seed, fit)
 

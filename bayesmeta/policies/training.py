@@ -50,9 +50,9 @@ def on_root(
 
 
 class _Trial:
-    """The `Nature` of a simulation, in which the k-th run of a computation has the same luck for every candidate.
+    """The `Nature` of a simulation, where a computation's k-th run has the same luck for every candidate.
 
-    It scores the sum of net myopic VOCs along the way, which has the mean of the final gain and far less noise.
+    It sums the net myopic VOCs along the way, which have the mean of the final gain and far less noise.
     """
 
     def __init__(self, luck: Tensor, price: float) -> None:
@@ -105,17 +105,17 @@ class Trainer:
         return trial
 
     def best(
-        self, default: list[float], ranges: list[tuple[float, float]], episodes: int | None, seed: int
+        self, starts: list[list[float]], ranges: list[tuple[float, float]], episodes: int | None, seed: int
     ) -> list[float]:
-        """The best parameters found within `ranges`, on a log scale; `default` unless something beats it.
+        """The best of `starts` and of a search of `ranges` on a log scale. Ties go to the first start.
 
-        `episodes` is the total over all candidates. Each round keeps the elite and scatters the rest around it.
+        `episodes` is the total over all candidates. Each round keeps an elite and scatters others around it.
         """
-        start = self.root.budget.new_tensor(default)[None]
+        start = self.root.budget.new_tensor(starts)
         low, high = start.new_tensor(ranges).log().unbind(-1)
         engine = torch.quasirandom.SobolEngine(len(ranges), scramble=True, seed=seeds.derive(seed))
         spread = lambda count: engine.draw(count, dtype=torch.float64).to(start.device)
-        candidates = torch.cat([start, (low + (high - low) * spread(ROUNDS[0][0] - 1)).exp()])
+        candidates = torch.cat([start, (low + (high - low) * spread(ROUNDS[0][0] - len(start))).exp()])
         shares = sum(count * share for count, share in ROUNDS)
         if episodes is None:
             steps = self.simulate(candidates, 1, seeds.derive(seed, "pilot"))[1]

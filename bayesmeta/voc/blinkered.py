@@ -15,7 +15,7 @@ from ..inference.batched.state import State
 from ..inference.families import BetaFamily
 from .repeats import MAX_TRIALS, Coins, later_signal_value
 
-# The work, by formula, that one row may spend on listing the outcomes of repeats. It is shared among the slots,
+# The work, by formula, that one row may spend on listing the outcomes of repeats. The slots share it,
 # and a share under MIN_STATES is not worth starting on.
 LISTING_SECONDS = 2e-3
 MIN_STATES, MAX_STATES = 32, 1_024
@@ -28,7 +28,7 @@ def blinkered(state: State, price: float, coins: Coins) -> Tensor:
     """`[B, M]`, the net value of running each slot and then repeating it for as long as is best.
 
     Beta coins have an exact lattice, remembered in `coins`. Other exact beliefs list their outcomes as far
-    as `LISTING_SECONDS` allows. What lies beyond that is valued as a Normal signal, which it is for Gaussians.
+    as `LISTING_SECONDS` allows. What lies beyond is valued as a Normal signal, as it truly is for Gaussians.
     """
     if not state.rules.problem.repeat:
         return net(state, state.myopic(), price)

@@ -21,7 +21,7 @@ PIECE_NUMBERS = 2**20
 
 
 class Features(NamedTuple):
-    """VOI1 `[B, M]`, VPI `[B, 1]` and VPI_sub `[B, M]`; `useful [B, M]` is false where a run can change nothing."""
+    """VOI1 `[B, M]`, VPI `[B, 1]`, VPI_sub `[B, M]`, and whether a run can change anything `[B, M]`."""
 
     myopic: Tensor
     perfect: Tensor
@@ -64,7 +64,7 @@ def feature_seconds(state: State) -> float:
 def _only_part(state: State) -> Blocks | None:
     """The independent blocks, if every computation reads one of them and nothing else is uncertain."""
     beliefs = state.beliefs
-    if not isinstance(beliefs, ProductBeliefs) or not state.menu or beliefs.catalogue.uniform != 0:
+    if not isinstance(beliefs, ProductBeliefs) or beliefs.catalogue.uniform != 0:
         return None
     part = beliefs.parts[0]
     return part if isinstance(part, Blocks) and len(beliefs.parts) == 2 else None  # the last is pure noise

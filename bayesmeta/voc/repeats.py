@@ -19,11 +19,11 @@ MAX_TRIALS = 400
 MAX_REMEMBERED = 2_000_000
 PIECE_NUMBERS = 2**17
 # A Normal signal's grid, its reach in standard deviations, and the most points at which it may stop.
-GRID, REACH, STAGES = 96, 5.0, 24
+GRID, REACH, STAGES = 96, 5.0, 64
 
 
 class Coins:
-    """Hay and others' one-armed problem: a Beta(a, b) rate against a known `rival` that is at least its mean."""
+    """Hay and others' one-armed problem: a Beta(a, b) rate against a known `rival`, at or over its mean."""
 
     def __init__(self) -> None:
         self._memo: tuple[Tensor, Tensor] | None = None  # sorted keys and values; replaced whole, for threads
@@ -80,7 +80,7 @@ def _all_flips(a: Tensor, b: Tensor, rival: Tensor, trials: Tensor, charges: Ten
 def _best_stopping(
     a: Tensor, b: Tensor, rival: Tensor, trials: Tensor, charges: Tensor, flips: Tensor
 ) -> Tensor:
-    """Backward induction one flip at a time, with a choice to stop wherever a run ends. Longest come first."""
+    """Backward induction one flip at a time, with a choice to stop wherever a run ends. Longest first."""
     longest, single = int(flips[0]), bool((trials == 1).all())
     reaching = torch.searchsorted(
         -flips[:, 0], -torch.arange(longest + 2, device=a.device).double(), right=True
@@ -112,7 +112,7 @@ def later_signal_value(gaps: Tensor, sds: Tensor, worth: Tensor, charges: Tensor
     values = after(runs) - after(torch.ones_like(runs))
     if not charges.any():
         return values
-    # The rest is under this bound, and even with the first run's gain could not pay for it.
+    # Where all the runs together can't pay for one, no further run is ever likely to.
     rows = ((runs > 1) & (after(runs) > charges)).nonzero()[:, 0]
     values = torch.zeros_like(values)
     rows = rows[runs[rows].argsort()]
@@ -123,7 +123,7 @@ def later_signal_value(gaps: Tensor, sds: Tensor, worth: Tensor, charges: Tensor
 
 @lru_cache(4)
 def _cosines(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """The grid, an orthonormal cosine basis on it, and the rate at which Normal smoothing damps each cosine."""
+    """The grid, an orthonormal cosine basis on it, and how fast Normal smoothing damps each cosine."""
     steps = torch.arange(GRID, dtype=torch.float64, device=device)
     basis = torch.cos(math.pi / GRID * (steps[:, None] + 0.5) * steps)
     points = (steps + 0.5 - GRID / 2) * (2 * REACH / GRID)
