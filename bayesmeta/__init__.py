@@ -21,10 +21,14 @@ from .evaluation.result import Evaluation
 from .inference.belief import Belief, infer
 from .planning.dynamic import dynamic_voc
 from .planning.solver import Solution, solve
+from .study.advice import Advice
+from .study.storage import StorageError
+from .study.study import Study
 from .voc.myopic import myopic_voc
 from .voc.perfect import evpi, evppi, information_gain
 
 __all__ = [
+    "Advice",
     "ArgumentError",
     "BayesmetaError",
     "Belief",
@@ -44,6 +48,8 @@ __all__ = [
     "STOP",
     "Solution",
     "Stop",
+    "StorageError",
+    "Study",
     "Values",
     "WAIT",
     "ZeroOne",

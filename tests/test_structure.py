@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import random
+import threading
 
 import numpy as np
 import pyro
@@ -256,3 +258,26 @@ def test_closed_form_information():
     gains = bm.information_gain(bm.infer(normal_arms(torch.eye(2) * 3)))
     assert gains[0].value == approx(math.log(2)) and gains[0].exact
     assert bm.information_gain(bm.infer(coins()))[0].value == approx(math.log(2) - 0.5)
+
+
+def test_another_thread_using_the_global_streams_is_not_blamed_on_the_model():
+    done = threading.Event()
+
+    def draw():
+        while not done.wait(1e-4):
+            random.random(), np.random.rand()
+
+    thread = threading.Thread(target=draw)
+    thread.start()
+    try:
+        assert bm.infer(coins(), [(0, 1)]).predict(0, 5).shape == (5,)
+        assert bm.infer(coins(), [(0, 1)]).method == "exact"
+    finally:
+        done.set()
+        thread.join()
+
+
+def test_hidden_randomness_is_refused():
+    observe = lambda means, arm: pyro.sample("y", dist.Normal(means[arm] + (arm == 3) * random.random(), 1.0))
+    with pytest.raises(bm.ModelError, match="outside its sample sites"):
+        bm.myopic_voc(bm.infer(normal_arms(torch.eye(4), observe=observe)))

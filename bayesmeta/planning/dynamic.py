@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from ..core import arguments, seeds
 from ..core.errors import LimitError
 from ..core.estimates import Estimate, Values
@@ -78,8 +80,9 @@ class Options:
         with suppress(TooLarge, Unlistable):
             for width in (1, 2) if root.beliefs.exact else ():
                 backups = Backups(objective, Favourites(objective, strategy, width))
-                backups.values(root, seconds)
-                best = Summed(backups, SOLVE_SECONDS)
+                if not torch.equal(*backups.values(root, seconds)):
+                    break
+                best = Summed(backups, strategy, 4 * seconds)
         return best
 
 
@@ -146,8 +149,9 @@ def _one_step_left(belief: Belief, objective: Objective, costs: dict[Label, floa
 
 def _rollout_estimates(root: State, objective: Objective, options: Options, seed: int) -> dict[int, Estimate]:
     if (summed := options.summed(root, objective)) is not None:
-        values = summed.values(root, seed)[0].tolist()
-        return {slot: Estimate(values[slot]) for slot in root.open[0].nonzero()[:, 0].tolist()}
+        with suppress(TooLarge, Unlistable):
+            values = summed.values(root, seed)[0].tolist()
+            return {slot: Estimate(values[slot]) for slot in root.open[0].nonzero()[:, 0].tolist()}
     effort = options.effort(VALUES_SECONDS)
     tuning = effort.seconds / 3
     if options.rollouts is not None:

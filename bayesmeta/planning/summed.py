@@ -8,8 +8,11 @@ from torch import Tensor
 
 from ..core.objectives import Certificate, Objective
 from ..core.seeds import derive
+from ..inference.batched.base import Unlistable
 from ..inference.batched.state import State
+from ..inference.batched.weighted import WeightedBeliefs
 from ..policy import Policy
+from .allowance import TooLarge
 from .backups import Backups
 from .scripts import Script, find_scripts
 from .solver import best_slots
@@ -40,20 +43,23 @@ class Favourites:
 class Summed(Policy):
     """Picks the first step whose summed rollout is best."""
 
-    def __init__(self, backups: Backups, seconds: float) -> None:
-        self._backups, self._seconds = backups, seconds
+    def __init__(self, backups: Backups, strategy: Strategy, seconds: float) -> None:
+        self._backups, self._strategy, self._seconds = backups, strategy, seconds
 
     def begin(self, start: State) -> Policy:
-        return Summed(copy.copy(self._backups), self._seconds)
+        return Summed(copy.copy(self._backups), self._strategy, self._seconds)
 
     def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
         distinct, places = state.distinct()
-        return best_slots(distinct, objective, self.values(distinct, seed))[places]
+        try:
+            return best_slots(distinct, objective, self.values(distinct, seed))[places]
+        except (TooLarge, Unlistable):  # the episodes have left the states that were affordable at the root
+            return self._strategy.choose(state, objective, self._strategy.rates(state, objective))
 
     def values(self, state: State, seed: int) -> Tensor:
         """`[B, M]` lower bounds on dynamic VOC, which are the exact values of playable continuations."""
-        values = self._backups.values(state, self._seconds * len(state))[0]
-        if state.rules.static and not hasattr(state.beliefs, "tables"):
+        values = self._backups.values(state, self._seconds)[0]
+        if state.rules.static and not isinstance(state.beliefs, WeightedBeliefs):
             return values
         for row, single in enumerate(state.pieces(1)):
             labels = single.menu.labels[0].tolist()
@@ -71,7 +77,7 @@ class Summed(Policy):
             found &= (len(state) < 4_096) & (~state.certified() if certify else True)
             if not found.all():
                 ended = state.take((~found).nonzero()[:, 0])
-                onward = self._backups.values(ended, self._seconds * len(ended))[0].amax(-1)
+                onward = self._backups.values(ended, self._seconds)[0].amax(-1)
                 onward = (
                     onward.masked_fill(ended.certified(), 0)
                     if certify

@@ -269,7 +269,7 @@ class Correlated:
     def outlook(self, means: Tensor, readings: Tensor) -> Outlook:
         gaps, covariances, signals, noises = self._lines(means, readings)
         kinks = main_kinks(gaps, covariances.mul_((signals + 1e-300).rsqrt()[..., None]))
-        return Outlook(*kinks, (noises / signals).nan_to_num(torch.inf, torch.inf))
+        return Outlook(*kinks, torch.where(signals > 0, noises / signals, torch.inf))
 
     def information(self, readings: Tensor) -> Tensor:
         return _gaussian_information(*self._gains(readings)[1:])

@@ -201,7 +201,7 @@ class WeightedBeliefs(Beliefs):
         ].double()
         covariances = products - products.take_along_dim(leader[:, None], -1) + gaps * mean[..., None]
         slopes = covariances * torch.where(signal > 0, signal.rsqrt(), 0.0)[..., None]
-        return Outlook(*main_kinks(gaps, slopes), (noise / signal).nan_to_num(torch.inf, torch.inf))
+        return Outlook(*main_kinks(gaps, slopes), torch.where(signal > 0, noise / signal, torch.inf))
 
     def information(self, options: Tensor) -> Tensor:
         probs, noise = (self._sums(self.weights[:, None], f, options)[:, :, 0] for f in ("probs", "entropy"))

@@ -75,6 +75,8 @@ class Structure:
         leaves: list[Any] = []
 
         def run(noise: torch.Tensor, *values: torch.Tensor) -> list[torch.Tensor]:
+            for record in (recorder.tensors, fixed, observed, leaves):
+                record.clear()
             supplied = {site.name: value for site, value in zip(self.sites, values, strict=True)}
             shared = _Call(recorder, noise)
 
@@ -164,6 +166,7 @@ class Structure:
         calls: list[_Call] = []
 
         def run(theta: Any, noise: torch.Tensor) -> list[torch.Tensor]:
+            recorder.tensors, calls[:] = [], []
             # The first runs twice, to catch randomness from a generator of the user's own.
             for computation in [*batch, batch[0]]:
                 calls.append(_Call(recorder, noise))

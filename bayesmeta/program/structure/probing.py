@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch._C._functorch import is_batchedtensor
 
-from ..sandbox import foreign_streams, sandbox
+from ..sandbox import draws_by_itself, foreign_streams, sandbox
 from .tracing import Condition, Tag, Tracer, Unstructured, mark, tag_of
 
 CPU = torch.device("cpu")
@@ -106,12 +106,16 @@ def _holds(rule: str, inputs: list[Probed]) -> bool:
 def probe(
     function: Callable[..., Sequence[torch.Tensor]], inputs: Sequence[Probed], probes: Probes
 ) -> list[Probed]:
-    """Run `function(*inputs)`, written for one world, on all probe worlds, and judge what it returns."""
+    """Run `function(*inputs)`, written for one world, on all probe worlds, and judge what it returns.
+
+    It may be run more than once.
+    """
     tracer = Tracer()
     tags: list[Tag] = []
     places: dict[int, int] = {}
     tensors: list[torch.Tensor] = []
     results: list[torch.Tensor] = []
+    batches: list[torch.Tensor] = []
 
     def traced(*values: torch.Tensor) -> list[torch.Tensor]:
         with tracer:
@@ -124,11 +128,16 @@ def probe(
                 tensors.append(tensor)
         return [values[0], *tensors]
 
+    def run() -> None:
+        for record in (tags, places, tensors, results):
+            record.clear()
+        batches[:] = torch.func.vmap(traced)(*(given.values for given in inputs))[1:]
+
     try:
         with sandbox(0, CPU), torch.no_grad():
             streams = foreign_streams()
-            batches = torch.func.vmap(traced)(*(given.values for given in inputs))[1:]
-            if streams != foreign_streams():
+            run()
+            if streams != foreign_streams() and draws_by_itself(run):
                 raise Unstructured("it draws random numbers outside pyro.sample")
     except Unstructured:
         raise
