@@ -1,15 +1,21 @@
 """The transcript: which computations ran, in order, and what they showed."""
 
+import itertools
+import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias, overload
+from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 import numpy as np
 import torch
 
+from . import tables
 from .arguments import brief
 from .errors import ArgumentError, HistoryError
 from .outcomes import outcome_key, plain
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Label: TypeAlias = Any  # a string, an integer, or a tuple of labels
 Step: TypeAlias = tuple[Label, Any]
@@ -35,29 +41,72 @@ def naming_step(step: int, computation: Label) -> Iterator[None]:
         raise HistoryError(f"Step {step} (computation {computation!r}): {error}") from None
 
 
+def named_step(error: HistoryError) -> tuple[int, str] | None:
+    """The number of the step that `error` starts by naming, and the rest of its message."""
+    found = re.fullmatch(r"Step (\d+)( .*)", str(error), re.DOTALL)
+    return None if found is None else (int(found[1]), found[2])
+
+
 class History(Sequence[Step]):
     """An immutable sequence of `(computation, outcome)` pairs. Scalar outcomes are Python numbers."""
 
-    __slots__ = ("_steps",)
-    _steps: tuple[Step, ...]
+    # A history is the first `_length` of a list that only ever grows. It shares that list with its prefixes and
+    # with its first continuation, so that neither costs a copy.
+    __slots__ = ("_length", "_steps")
+    _steps: list[Step]
+    _length: int
 
     def __init__(self, steps: Iterable[Step] = ()) -> None:
         if isinstance(steps, History):
-            self._steps = steps._steps
+            self._steps, self._length = steps._steps, steps._length
         elif isinstance(steps, str | Mapping) or not isinstance(steps, Iterable):
             raise ArgumentError(f"A history is a list of (computation, outcome) pairs, not {brief(steps)}.")
+        elif hasattr(steps, "columns"):
+            raise ArgumentError("To use a DataFrame as a history, call History.from_frame(frame, problem).")
         else:
-            self._steps = tuple(_stored(number, step) for number, step in enumerate(steps))
+            self._steps = [_stored(number, step) for number, step in enumerate(steps)]
+            self._length = len(self._steps)
 
     @staticmethod
-    def _of(steps: tuple[Step, ...]) -> "History":
+    def _of(steps: list[Step], length: int | None = None) -> "History":
         history = History.__new__(History)
-        history._steps = steps
+        history._steps, history._length = steps, len(steps) if length is None else length
         return history
+
+    @classmethod
+    def from_frame(cls, frame: "pd.DataFrame", problem: Any, *, decimal: str | None = None) -> "History":
+        """The results in a DataFrame's columns `computation` and `outcome`, read as `read_csv` reads them."""
+        return tables.read_frame(frame, problem, cls(), decimal)
+
+    @classmethod
+    def read_csv(
+        cls, path: Any, problem: Any, *, decimal: str | None = None, encoding: str = "utf-8-sig"
+    ) -> "History":
+        """The results in a CSV file's columns `computation` and `outcome`.
+
+        A row that `problem` doesn't offer or rules out raises a `HistoryError` that names its line.
+
+        Args:
+            path: A path, or a file open as text.
+            decimal: "." or ",". Needed only if the file leaves it open whether 1,234 is over a thousand.
+        """
+        return tables.read_csv(path, problem, cls(), decimal, encoding)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row a step, with the columns `computation` and `outcome`. Arrays become lists."""
+        return tables.to_frame(self)
+
+    def to_csv(self, path: Any) -> None:
+        """Write a file that `read_csv` reads back equal, and in which no label can be taken for a formula."""
+        tables.write_csv(self, path)
 
     def then(self, computation: Label, outcome: Any) -> "History":
         """A new history with one more step."""
-        return self._of((*self._steps, _stored(len(self), (computation, outcome))))
+        step, steps, length = _stored(self._length, (computation, outcome)), self._steps, self._length
+        if len(steps) == length:
+            steps.append(step)
+        # Checked after appending, as another thread may have continued this history first.
+        return self._of(steps, length + 1) if steps[length] is step else self._of([*steps[:length], step])
 
     @property
     def computations(self) -> tuple[Label, ...]:
@@ -73,17 +122,28 @@ class History(Sequence[Step]):
     @overload
     def __getitem__(self, index: slice) -> "History": ...
     def __getitem__(self, index: int | slice) -> "Step | History":
-        return self._of(self._steps[index]) if isinstance(index, slice) else self._steps[index]
+        try:
+            places = range(self._length)[index]
+        except IndexError:
+            raise IndexError(f"A history of {self._length} steps has no step {index}.") from None
+        if isinstance(places, int):
+            return self._steps[places]
+        if places.start == 0 and places.step == 1:
+            return self._of(self._steps, len(places))
+        return self._of([self._steps[place] for place in places])
 
     def __iter__(self) -> Iterator[Step]:
-        return iter(self._steps)
+        return itertools.islice(self._steps, self._length)
 
     def __len__(self) -> int:
-        return len(self._steps)
+        return self._length
 
     def __add__(self, steps: Iterable[Step]) -> "History":
         more = (_stored(number, step) for number, step in enumerate(steps, len(self)))
-        return self._of((*self._steps, *more))
+        return self._of([*self, *more])
+
+    def __reduce__(self) -> Any:
+        return History._of, (list(self),)
 
     def _key(self) -> tuple[Hashable, ...]:
         return tuple((computation, outcome_key(outcome)) for computation, outcome in self)

@@ -1,0 +1,121 @@
+"""Labels and numbers as the cells of a spreadsheet hold them."""
+
+import ast
+import re
+import warnings
+from collections.abc import Hashable, Iterable
+from functools import cached_property
+from typing import Any
+
+from .arguments import brief
+from .errors import HistoryError
+
+_TRUTH = {"true": True, "false": False}
+# What a decimal point or comma leaves of a number: a sign, digits perhaps in groups, a fraction, an exponent.
+_NUMBERS = {
+    mark: re.compile(
+        rf"[+-]?(?=[{mark}]?\d)([1-9]\d{{0,2}}([{other}\s'’]\d{{2,3}})*[{other}\s'’]\d{{3}}|\d*)"
+        rf"([{mark}]\d*)?(e[+-]?\d+)?"
+    )
+    for mark, other in (".,", ",.")
+}
+_UNREADABLE = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
+
+
+def literal(text: str) -> Any:
+    """The number, string, tuple, list or dict that `text` spells in Python or JSON; otherwise `text`."""
+    for spelling in (text, re.sub(r"\b(true|false)\b", lambda word: word[0].title(), text)):
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return ast.literal_eval(spelling.strip())
+        except _UNREADABLE:
+            continue
+    return text
+
+
+def label_text(label: Hashable) -> str:
+    """A label as a cell that reads back as itself and that no spreadsheet takes for a formula."""
+    if isinstance(label, str) and re.fullmatch(r"[^\W\d_][^;,]*(?<! )", label) and label.isprintable():
+        if literal(label) == label:
+            return label
+    # A spreadsheet that splits on semicolons would start a new cell after one.
+    return repr(label).replace(";", r"\x3b")
+
+
+class Labels:
+    """Finds which of `labels` a cell means."""
+
+    def __init__(self, labels: Iterable[Hashable]) -> None:
+        self._exact = {label: label for label in labels}
+
+    @cached_property
+    def _loose(self) -> dict[Hashable, list[Hashable]]:
+        table: dict[Hashable, list[Hashable]] = {}
+        for label in self._exact:
+            table.setdefault(_loosely(str(label)), []).append(label)
+        return table
+
+    def find(self, cell: Any) -> Hashable:
+        spellings = (literal(cell), cell, cell.strip()) if isinstance(cell, str) else (cell,)
+        for spelling in spellings:
+            try:
+                return self._exact[spelling]
+            except (KeyError, TypeError):
+                continue
+        alike = self._loose.get(_loosely(str(cell)), [])
+        if len(alike) == 1:
+            return alike[0]
+        if alike:
+            raise HistoryError(f"the computation {brief(cell)} could be any of {brief(alike)}.")
+        raise HistoryError(f"the computation {brief(cell)} is not among {brief(list(self._exact))}.")
+
+
+def _loosely(text: str) -> Hashable:
+    """A label without its case, spaces, quotes and brackets, and without the decimals of a whole number."""
+    text = re.sub(r"^([+-]?\d+)[.,]0+$", r"\1", text.strip().replace("−", "-"))
+    return tuple(" ".join(item.split()).strip("'\"‘’“”()[] ").casefold() for item in re.split("[,;]", text))
+
+
+def _readings(text: str) -> dict[str, float]:
+    """The value of `text` under each decimal mark that makes it a number."""
+    text = text.strip().lstrip("'").lower().replace("−", "-")
+    percent, text = text.endswith("%"), text.removesuffix("%").strip()
+    found = {}
+    for mark, pattern in _NUMBERS.items():
+        if pattern.fullmatch(text):
+            digits = re.sub(rf"[^\de+\-{mark}]", "", text).replace(mark, ".")
+            value = int(digits) if re.fullmatch(r"[+-]?\d{1,18}", digits) else float(digits)
+            found[mark] = value / 100 if percent else value
+    return found
+
+
+class Numbers:
+    """Reads the numbers of one table, whose other cells settle what 1,234 and 1.234 mean.
+
+    Args:
+        texts: The table's cells.
+        decimal: The decimal mark, if the user has stated it.
+        usual: The mark that goes with the table's delimiter.
+    """
+
+    def __init__(self, texts: Iterable[str], decimal: str | None, usual: str) -> None:
+        shown = {next(iter(found)) for found in map(_readings, set(texts)) if len(found) == 1}
+        self._stated, self._shown, self._usual = decimal, shown, usual
+
+    def read(self, text: str) -> Any:
+        """The number that `text` spells, or None."""
+        if text.strip().lower() in _TRUTH:
+            return _TRUTH[text.strip().lower()]
+        found = _readings(text)
+        if self._stated is not None:
+            return found.get(self._stated)
+        if len(set(found.values())) < 2:
+            return next(iter(found.values()), None)
+        if len(self._shown) == 1:
+            return found[next(iter(self._shown))]
+        if not self._shown and self._usual in text:
+            return found[self._usual]
+        raise HistoryError(
+            f"the outcome {text.strip()!r} could be {found['.']:g} or {found[',']:g}. Pass decimal='.' or "
+            "decimal=',' to say which mark is the decimal one."
+        )

@@ -1,0 +1,260 @@
+"""Histories to and from DataFrames, and CSV files as spreadsheets save them."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+import torch
+
+from .arguments import brief, count, one_of
+from .cells import Labels, Numbers, label_text, literal
+from .errors import ArgumentError, HistoryError
+from .outcomes import Layout, Part, plain
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_ROWS = 1_000_000
+MAX_FILE_BYTES = 2**28
+DELIMITERS = ",;\t|"
+HEADER_WITHIN = 100  # lines
+
+Row = tuple[str, Sequence[Any]]  # what to call it in an error, and its cells
+
+
+class Model(Protocol):
+    """What reading a table needs to know of a problem's Pyro program."""
+
+    def layout(self, computation: Hashable, history: Any) -> Layout:
+        """The form of a computation's outcomes."""
+
+    def objection(self, history: Any) -> tuple[int, str] | None:
+        """A step that the model rules out, and why."""
+
+
+# Only the layers above this one can run a Pyro program, so one of them supplies the `Model` of a problem.
+_model_of: Callable[[Any], Model]
+
+
+def use_model(model_of: Callable[[Any], Model]) -> None:
+    """Check every table that is read against `model_of(problem)`."""
+    global _model_of
+    _model_of = model_of
+
+
+def read_csv(path: Any, problem: Any, empty: Any, decimal: str | None, encoding: str) -> Any:
+    """The history `empty`, continued by the rows of a CSV file."""
+    name = "the file" if hasattr(path, "read") else os.fspath(_path(path))
+    try:
+        if not hasattr(path, "read"):
+            count(f"The size of {name} in bytes", os.path.getsize(path), least=0, most=MAX_FILE_BYTES)
+        content = path.read() if hasattr(path, "read") else Path(path).read_bytes()
+        text = content.decode(encoding) if isinstance(content, bytes) else content.removeprefix("\ufeff")
+    except UnicodeError as error:
+        raise HistoryError(
+            f"Can't read {name} as text ({error}). Save it as 'CSV UTF-8', or pass its encoding=."
+        ) from None
+    lines = list(io.StringIO(text, newline=""))
+    start, delimiter = _header(lines, name)
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    rows, line = [], start + 1
+    limit = csv.field_size_limit(MAX_FILE_BYTES)  # one cell may hold a long array
+    try:
+        for cells in reader:
+            rows.append((f"Line {line} (data row {len(rows)}) of {name}", cells))
+            line = start + reader.line_num + 1
+    finally:
+        csv.field_size_limit(limit)
+    return _read(rows[0][1], rows[1:], problem, empty, decimal, "," if delimiter == ";" else ".")
+
+
+def _path(path: Any) -> Any:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"path must be a path or an open file, not {brief(path)}.")
+    return path
+
+
+def _header(lines: list[str], name: str) -> tuple[int, str]:
+    """The header's place, below any title, and the delimiter that it uses."""
+    for place, line in enumerate(lines[:HEADER_WITHIN]):
+        for delimiter in DELIMITERS:
+            names = [_column(cell.replace('"', "")) for cell in line.split(delimiter)]
+            if "computation" in names and any(other not in ("", "computation") for other in names):
+                return place, delimiter
+    raise HistoryError(
+        f"Found no header with the columns 'computation' and 'outcome' in {name}, which starts with "
+        f"{brief(''.join(lines[:2]))}."
+    )
+
+
+def _column(name: Any) -> str:
+    """A column's name without case and spacing, and with "outcome.time" spelled one way."""
+    words = re.findall(r"[^\W_]+", str(name).casefold())
+    return ".".join(words) or str(name).strip()
+
+
+def read_frame(frame: Any, problem: Any, empty: Any, decimal: str | None) -> Any:
+    """The history `empty`, continued by the rows of a DataFrame."""
+    import pandas as pd
+
+    if not isinstance(frame, pd.DataFrame):
+        raise ArgumentError(f"frame must be a pandas DataFrame, not {brief(frame)}.")
+    if "computation" in map(_column, frame.index.names) and "computation" not in map(_column, frame.columns):
+        frame = frame.reset_index()
+    cells = frame.astype(object).where(frame.notna(), "").itertuples(index=False, name=None)
+    rows = [(f"Row {index!r} of the frame", row) for index, row in zip(frame.index, cells, strict=True)]
+    return _read(list(frame.columns), rows, problem, empty, decimal, ".")
+
+
+def _blank(cell: Any) -> bool:
+    return isinstance(cell, str) and not cell.strip()
+
+
+def _read(
+    header: Sequence[Any], rows: list[Row], problem: Any, history: Any, decimal: str | None, usual: str
+) -> Any:
+    if decimal is not None:
+        one_of("decimal", decimal, (".", ","))
+    model, sheet = _model_of(problem), _Sheet(header)
+    repeats_header = lambda cells: all(isinstance(cell, str) for cell in cells) and list(cells) == header
+    rows = [
+        (name, cells) for name, cells in rows if not all(map(_blank, cells)) and not repeats_header(cells)
+    ]
+    count("The number of rows", len(rows), least=0, most=MAX_ROWS)
+    numbers = Numbers(sheet.outcome_texts(rows), decimal, usual)
+    fixed = None if callable(problem.computations) else Labels(problem.computations)
+    for name, cells in rows:
+        try:
+            computation = (fixed or Labels(problem.available(history))).find(sheet.computation(cells))
+            outcome = sheet.outcome(cells, model.layout(computation, history), numbers)
+        except HistoryError as error:
+            raise HistoryError(f"{name}: {error} Nothing was imported.") from None
+        history = history.then(computation, outcome)
+    if (objection := model.objection(history)) is not None:
+        raise HistoryError(f"{rows[objection[0]][0]}{objection[1]} Nothing was imported.")
+    return history
+
+
+class _Sheet:
+    """Finds the computation and the outcome among the cells of a row."""
+
+    def __init__(self, header: Sequence[Any]) -> None:
+        self._header, self._names = list(header), [_column(name) for name in header]
+        self._width = max((n + 1 for n, name in enumerate(self._names) if name), default=0)
+        self._places: dict[tuple[str, ...], int | None] = {}
+        if (place := self._place("computation")) is None:
+            raise HistoryError(f"There is no column 'computation' among {brief(self._header)}.")
+        self._computation, self._whole = place, self._place("outcome")
+
+    def _place(self, *spellings: str) -> int | None:
+        if spellings not in self._places:
+            name = next((name for name in map(_column, spellings) if name in self._names), None)
+            if name is not None and self._names.count(name) > 1:
+                raise HistoryError(f"More than one column is named {name!r}. Keep one of them.")
+            self._places[spellings] = None if name is None else self._names.index(name)
+        return self._places[spellings]
+
+    def outcome_texts(self, rows: list[Row]) -> Iterable[str]:
+        """The cells that may hold outcomes. Others, such as dates, say nothing about the decimal mark."""
+        places = [n for n, name in enumerate(self._names) if name.split(".")[0] == "outcome"]
+        places = places or [n for n in range(self._width) if n != self._computation]
+        return (cell for _, cells in rows for n in places if isinstance(cell := _cell(cells, n), str))
+
+    def computation(self, cells: Sequence[Any]) -> Any:
+        if extra := [cell for cell in cells[self._width :] if not _blank(cell)]:
+            raise HistoryError(
+                f"{brief(extra[0])} stands past the last column. Put a cell that holds the delimiter in quotes."
+            )
+        cell = _cell(cells, self._computation)
+        if _blank(cell):
+            raise HistoryError("the computation is missing.")
+        cell = _listed(cell)
+        return tuple(cell) if isinstance(cell, list) else cell
+
+    def outcome(self, cells: Sequence[Any], layout: Layout, numbers: Numbers) -> Any:
+        whole = "" if self._whole is None else _cell(cells, self._whole)
+        if _blank(whole):
+            parts = {part.name: self._part(cells, part, numbers) for part in layout.parts}
+            outcome = parts.get(None, parts or None)
+        else:
+            outcome = _value(whole, numbers, any(part.shape for part in layout.parts))
+        outcome = plain(outcome)
+        layout.flatten(outcome)
+        return outcome
+
+    def _part(self, cells: Sequence[Any], part: Part, numbers: Numbers) -> Any:
+        """One part of an outcome, from a column of its own or from one for each element."""
+        stems = ["outcome"] if part.name is None else [f"outcome.{part.name}", str(part.name)]
+        place = self._place(*stems)
+        if place is not None and not _blank(_cell(cells, place)):
+            return _value(_cell(cells, place), numbers, bool(part.shape))
+        if place is None and part.shape:
+            suffixes = (".".join(map(str, index)) for index in np.ndindex(part.shape))
+            places = [self._place(*(f"{stem}.{suffix}" for stem in stems)) for suffix in suffixes]
+            if None not in places:
+                values = [plain(_value(_cell(cells, n), numbers, False)) for n in places if n is not None]
+                return np.reshape(values, part.shape)
+        if place is None and self._whole is None:
+            raise HistoryError(f"there is no column {stems[0]!r} among {brief(self._header)}.")
+        missing = "the outcome" if part.name is None else f"the outcome's part {part.name!r}"
+        raise HistoryError(f"{missing} is missing. Leave out a row that has no result.")
+
+
+def _cell(cells: Sequence[Any], place: int) -> Any:
+    return cells[place] if place < len(cells) else ""
+
+
+def _value(cell: Any, numbers: Numbers, array: bool) -> Any:
+    """The number, array or dict in a cell."""
+    if not isinstance(cell, str):
+        return cell
+    text = cell.strip()
+    if (number := numbers.read(text)) is not None:
+        return number
+    if text.startswith(("[", "{")) or text == "None" or (array and text.startswith("(")):
+        value = literal(text)
+        if isinstance(value, str) and array:  # as NumPy prints one, with spaces for commas
+            value = literal(re.sub(r"(?<=[\d.\]])\s+(?=[-\d\[])", ", ", text)) if "," not in text else value
+        if not isinstance(value, str):
+            return value
+    raise HistoryError(f"the outcome {brief(cell)} can't be read as a number, a [list] or a {{dict}}.")
+
+
+def _listed(value: Any) -> Any:
+    """A value with every array in it as a list."""
+    if isinstance(value, dict):
+        return {name: _listed(part) for name, part in value.items()}
+    return value.tolist() if isinstance(value, torch.Tensor | np.ndarray | np.generic) else value
+
+
+def column(values: Iterable[Any]) -> "pd.Series":
+    """Labels or outcomes as a column, in which values of mixed types stay what they are."""
+    import pandas as pd
+
+    values = [_listed(value) for value in values]
+    return pd.Series(values, dtype=None if len(set(map(type, values))) == 1 else object)
+
+
+def to_frame(steps: Sequence[tuple[Hashable, Any]]) -> "pd.DataFrame":
+    """The steps as the columns `computation` and `outcome`."""
+    import pandas as pd
+
+    return pd.DataFrame({"computation": column(c for c, _ in steps), "outcome": column(y for _, y in steps)})
+
+
+def write_csv(steps: Sequence[tuple[Hashable, Any]], path: Any) -> None:
+    """Save the steps to a path, or to a file open as text."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(["computation", "outcome"])
+    writer.writerows((label_text(c), "" if y is None else label_text(_listed(y))) for c, y in steps)
+    if hasattr(path, "write"):
+        path.write(text.getvalue())
+    else:  # Excel takes a file for UTF-8 only if it has a byte-order mark
+        content = text.getvalue()
+        Path(_path(path)).write_text(content, "utf-8" if content.isascii() else "utf-8-sig")

@@ -1,0 +1,32 @@
+"""Lets the table reader check past results against a problem's model."""
+
+from contextlib import suppress
+
+from ..core import arguments
+from ..core.errors import HistoryError, InferenceError
+from ..core.history import History, Label, named_step
+from ..core.outcomes import Layout
+from ..core.problem import Problem
+from ..inference.analysis import Analysis
+from ..inference.belief import infer
+
+
+class TableModel:
+    """`core.tables.Model` for one problem."""
+
+    def __init__(self, problem: Problem) -> None:
+        arguments.instance("problem", problem, Problem)
+        self._problem = problem
+
+    def layout(self, computation: Label, history: History) -> Layout:
+        return Analysis.of(self._problem, None).program.layout(computation, history)
+
+    def objection(self, history: History) -> tuple[int, str] | None:
+        try:
+            with suppress(InferenceError):  # no row is at fault, and another method may succeed
+                infer(self._problem, history, seed=0)
+        except HistoryError as error:
+            if (found := named_step(error)) is None:
+                raise
+            return found
+        return None

@@ -1,0 +1,208 @@
+"""Keeps a study's ledger, belief and file in step, and refuses any result that doesn't fit the model."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+
+from ..core import seeds
+from ..core.arguments import brief
+from ..core.errors import ArgumentError, HistoryError
+from ..core.history import History, Label, named_step
+from ..core.objectives import Certificate, Objective
+from ..core.problem import Problem
+from ..inference.belief import Belief, infer
+from ..planning.certificates import check_certifiable
+from .fingerprint import difference, fingerprint
+from .ledger import Event, Ledger
+from .storage import Storage
+
+INFERENCE_OPTIONS = ("method", "particles", "seed", "device")
+
+
+class Journal:
+    """The state of one study. Its belief is a function of the events alone, however they reached this process."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        objective: Objective,
+        past: History,
+        path: str | os.PathLike[str] | None,
+        seed: int | None,
+        inference: Mapping[str, Any] | None,
+    ) -> None:
+        if not isinstance(inference, Mapping | None) or set(inference or ()) - set(INFERENCE_OPTIONS):
+            raise ArgumentError(
+                f"inference is a dict with keys among {INFERENCE_OPTIONS}, not {brief(inference)}."
+            )
+        self.problem, self.inference = problem, dict(inference or {})
+        self.storage = None if path is None else Storage(path)
+        self.lock = threading.RLock()
+        self._labels = None if callable(problem.computations) else {c: c for c in problem.computations}
+        self.ledger = Ledger()
+        self._fitted: tuple[Belief, tuple[int, int]] | None = (
+            None  # and the anchor and rewrites that it is for
+        )
+        header = self.storage.header() if self.storage else None
+        self.seed = header["seed"] if header and seed is None else seeds.resolve(seed)
+        if self.storage is None:
+            for event in self._beginning(objective, past):
+                self.ledger.apply(event, past[: event.step + 1])
+            return
+        events = [] if header else self._beginning(objective, past)
+        own = {"objective": _described(objective), "problem": fingerprint(problem), "seed": self.seed}
+        while header is None:
+            self.storage.create(own, events)
+            header = self.storage.header()
+        self._check_same(self.storage, header, own, past)
+        if header["seed"] != self.seed or len(self.ledger.events) != len(events):
+            self._fitted = None  # another process created the study first
+        self.seed = header["seed"] if seed is None else self.seed
+
+    def _beginning(self, objective: Objective, past: History) -> list[Event]:
+        """The first events of a new study, once its model and history have been found usable."""
+        belief, now = self.infer(past), _now()
+        if isinstance(objective, Certificate):
+            belief.plan(objective.budget, lambda root: check_certifiable(root, objective))
+        self._fitted = belief, (len(past), 0)
+        return [Event("past", n, *step, place=n, refit=True, time=now) for n, step in enumerate(past)]
+
+    def _check_same(
+        self, storage: Storage, header: dict[str, Any], own: dict[str, Any], past: History
+    ) -> None:
+        remedy = "To go on with this one, start a study at another path with history=old_study.history."
+        if (aspect := difference(header["problem"], own["problem"])) is not None:
+            raise storage.refusal(
+                f"holds a study of another problem, which differs in its {aspect}. {remedy}"
+            )
+        if header["objective"] != own["objective"]:
+            then, now = (
+                "{kind}(price={price}, budget={budget})".format(**side["objective"]) for side in (header, own)
+            )
+            raise storage.refusal(f"holds a study with the objective {then}, not {now}. {remedy}")
+        self.sync()
+        began = History((e.computation, e.outcome) for e in self.ledger.events if e.kind == "past")
+        if past and past != began and past != self.ledger.history[: len(began)]:
+            raise storage.refusal(
+                f"holds a study that began with another history, of {len(began)} steps: {brief(list(began))}. "
+                "Pass that history or none, and add new results with tell()."
+            )
+
+    def sync(self) -> Ledger:
+        """The ledger, with whatever other processes have added."""
+        with self.lock:
+            for event in self.storage.since(len(self.ledger.events)) if self.storage else ():
+                self.ledger.apply(event)
+            return self.ledger
+
+    def commit(self, propose: Callable[[Ledger], Event | None]) -> Event | None:
+        """Record the event that `propose` makes of the latest ledger, if any. It is durable on return.
+
+        No lock on the file is held meanwhile, so `propose` is asked again if another process wrote first.
+        """
+        with self.lock:
+            while (event := propose(self.sync())) is not None:
+                belief = None
+                if event.place is not None:
+                    event, belief = self._admitted(event)
+                event = replace(event, time=_now())
+                if self.storage is None or self.storage.append(len(self.ledger.events), event):
+                    self.ledger.apply(event, belief and belief.history)
+                    if belief is not None:
+                        self._fitted = belief, (self.ledger.anchor, self.ledger.rewrites)
+                    return event
+            return None
+
+    def infer(self, history: History) -> Belief:
+        return infer(
+            self.problem, history, **{"seed": seeds.derive(self.seed, "inference"), **self.inference}
+        )
+
+    def belief(self) -> Belief:
+        """The belief at the ledger's history: inferred at its anchor, and updated a step at a time since."""
+        with self.lock:
+            ledger, history = self.ledger, self.ledger.history
+            basis = (ledger.anchor, ledger.rewrites)
+            reusable = self._fitted is not None and self._fitted[1] == basis
+            belief = self._fitted[0] if self._fitted and reusable else self.infer(history[: ledger.anchor])
+            for length in range(len(belief.history) + 1, len(history) + 1):
+                belief = belief.at(history[:length]).fitted()
+            self._fitted = belief, basis
+            return belief
+
+    def offered(self, computation: Label) -> Label:
+        """The problem's own label for a computation, which must be available for a new step."""
+        history = self.ledger.history
+        labels = self._labels or {c: c for c in self.problem.available(history)}
+        ran = not self.problem.repeat and computation in self.ledger.told
+        if ran or computation not in labels:
+            why = "has already run, and repeat=False" if ran else "is not available"
+            raise HistoryError(
+                f"Step {len(self.ledger.records)} (computation {computation!r}): it {why}. Available: "
+                f"{brief(self.problem.available(history))}."
+            )
+        return labels[computation]
+
+    def _admitted(self, event: Event) -> tuple[Event, Belief]:
+        """A result in the place where it fits, and the belief that follows. Raises if it fits nowhere."""
+        order, errors = self.ledger.order, []
+        places = [event.place or 0]
+        if event.kind == "tell" and self.problem.reads_history:
+            # The computation ran on what was known when its step began, so that is its place if it can be.
+            place = len(order)
+            while place and order[place - 1] > event.step:
+                place -= 1
+            places = list(dict.fromkeys([place, len(order), *range(len(order), max(place - 8, 0) - 1, -1)]))[
+                :16
+            ]
+        for place in places:
+            try:
+                return self._fitted_with(replace(event, place=place))
+            except HistoryError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _fitted_with(self, event: Event) -> tuple[Event, Belief]:
+        ledger = self.ledger
+        with self._numbering(event):
+            history = ledger.with_result(event)
+            if event.place == len(ledger.history):
+                if self._labels is None or (event.computation in ledger.told and not self.problem.repeat):
+                    self.problem.check_available(history, len(ledger.history))
+                sampled = self.inference.get("method", "auto") not in ("auto", "exact")
+                if not sampled and (earlier := self.belief()).method == "exact":
+                    return event, earlier.at(history).fitted()
+            return replace(event, refit=True), self.infer(history)
+
+    @contextmanager
+    def _numbering(self, event: Event) -> Iterator[None]:
+        """Make an error name the study's step, which failures and late results set apart from its place."""
+        try:
+            yield
+        except HistoryError as error:
+            if (found := named_step(error)) is None or event.place is None:
+                raise
+            order = self.ledger.order
+            steps = [*order[: event.place], event.step, *order[event.place + (event.kind == "correct") :]]
+            blamed = steps[found[0]]
+            clash = (
+                "" if blamed == event.step else f"The result for step {event.step} conflicts with another. "
+            )
+            raise HistoryError(f"{clash}Step {blamed}{found[1]} Nothing was recorded.") from None
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+def _described(objective: Objective) -> dict[str, str]:
+    """An objective to 12 digits, as text, since JSON has no infinity."""
+    return {
+        "kind": type(objective).__name__,
+        "price": f"{objective.price:.12g}",
+        "budget": f"{objective.budget:.12g}",
+    }

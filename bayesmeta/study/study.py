@@ -1,0 +1,355 @@
+"""Steer real computations: ask what to run, tell what it showed."""
+
+import math
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from ..core import arguments, seeds, tables
+from ..core.actions import STOP, WAIT
+from ..core.errors import ArgumentError, HistoryError
+from ..core.history import History, Label, Step, label, naming_step
+from ..core.objectives import Objective, check_objective
+from ..core.outcomes import plain
+from ..core.problem import Problem
+from ..inference.belief import Belief, infer
+from ..voc.myopic import affordable
+from ..voc.perfect import evpi
+from . import workers
+from .advice import Advice, Point
+from .choosing import Chooser, Move
+from .journal import Journal
+from .ledger import Event, Ledger, Record
+from .surprises import surprises
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# After this many plans that other processes' events have overtaken, `ask` takes one that can still be played.
+MAX_PLANS = 3
+POLL_SECONDS = 0.05
+QUIET_SECONDS = 30.0
+PLOTTED_RISKS = {True: 100, False: 8}  # by whether the belief is exact
+
+
+class Study:
+    """Chooses real computations one after another, and keeps their results.
+
+    Args:
+        problem: The model.
+        objective: What to minimise. Its budget covers what the study spends, and not `history`.
+        policy: Any policy; by default `policies.Dynamic()`.
+        history: Earlier results. They are the first steps, and cost nothing.
+        path: A SQLite file to keep the study in. The same call reopens it, in any number of processes.
+        seed: Makes the choices repeatable. A stored study remembers its own.
+        inference: A dict of `infer`'s options.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        objective: Objective,
+        policy: Callable[..., Any] | None = None,
+        *,
+        history: Iterable[Step] = (),
+        path: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+        inference: Mapping[str, Any] | None = None,
+    ) -> None:
+        arguments.instance("problem", problem, Problem)
+        check_objective(objective)
+        self.problem, self.objective, self._chooser = problem, objective, Chooser(policy)
+        self._journal = Journal(problem, objective, History(history), path, seed, inference)
+        self._planned: tuple[int, Move] | None = None  # with the revision that it is for
+        self._advised: tuple[int, Advice] | None = None
+
+    @property
+    def history(self) -> History:
+        """The results so far, without the failures."""
+        return self._journal.sync().history
+
+    @property
+    def pending(self) -> tuple[Label, ...]:
+        """The computations that were asked for and have not been heard from, oldest first."""
+        with self._journal.lock:
+            return self._journal.sync().pending
+
+    @property
+    def spent(self) -> float:
+        """The cost of the results and failures since the study began."""
+        return self._journal.sync().spent
+
+    @property
+    def remaining(self) -> float:
+        """The budget that is neither spent nor reserved for a pending step."""
+        with self._journal.lock:
+            return self._left(self._journal.sync()).budget
+
+    @property
+    def belief(self) -> Belief:
+        """The posterior given `history`."""
+        with self._journal.lock:
+            return self._belief(self._journal.sync())
+
+    @property
+    def decision(self) -> Any:
+        """The Bayes decision, or the policy's own if it has just stopped with one."""
+        verdict = self._journal.sync().verdict
+        return self.belief.decision if verdict is None else verdict.outcome
+
+    @property
+    def steps(self) -> tuple[Record, ...]:
+        """Every step by number, with its `computation`, `status`, `cost` and `outcome`."""
+        return tuple(self._journal.sync().records)
+
+    @property
+    def log(self) -> tuple[Event, ...]:
+        """Every ask, result, failure and correction, in the order that they happened."""
+        return tuple(self._journal.sync().events)
+
+    def _left(self, ledger: Ledger) -> Objective:
+        return self.objective.after(ledger.spent + ledger.reserved)
+
+    def _belief(self, ledger: Ledger) -> Belief:
+        belief = self._journal.belief()
+        return belief.awaiting(ledger.pending) if ledger.workers else belief
+
+    def _seed(self, ledger: Ledger) -> int:
+        return seeds.derive(self._journal.seed, "choice", ledger.revision)
+
+    def _move(self, ledger: Ledger) -> Move:
+        if self._planned is None or self._planned[0] != ledger.revision:
+            move = self._chooser.move(self._belief(ledger), self._left(ledger), self._seed(ledger))
+            self._planned = ledger.revision, move
+        return self._planned[1]
+
+    def recommend(self) -> Advice:
+        """What `ask()` would return, with the values and reasons. It changes nothing."""
+        with self._journal.lock:
+            ledger = self._journal.sync()
+            if self._advised is None or self._advised[0] != ledger.revision:
+                self._advised = ledger.revision, self._advice(ledger)
+            return self._advised[1]
+
+    def _advice(self, ledger: Ledger) -> Advice:
+        move, belief, left, seed = (
+            self._move(ledger),
+            self._belief(ledger),
+            self._left(ledger),
+            self._seed(ledger),
+        )
+        spend, events, spent = list(ledger.spend), list(ledger.events), ledger.spent
+        return Advice(
+            choice=move.choice,
+            values=self._chooser.values(belief, left, seed) if move.values is None else move.values,
+            decision=belief.decision if move.stop is None else move.stop.decision,
+            risk=belief.risk,
+            evpi=evpi(belief, seed=seed),
+            certified=belief.certifies and (move.stop is None or move.stop.decision == belief.decision),
+            exact_belief=belief.method == "exact",
+            surprises=surprises(self._prior, belief, ledger.order, seed) if belief.history else (),
+            pending=ledger.pending,
+            spent=spent,
+            objective=left,
+            _course=lambda: (self._risks(belief, spend, spent), _asked_values(events)),
+        )
+
+    @cached_property
+    def _prior(self) -> Belief:
+        return infer(self.problem, seed=self._journal.seed, device=self._journal.inference.get("device"))
+
+    def _risks(self, belief: Belief, spend: list[float], spent: float) -> list[Point]:
+        """The risk after evenly spaced numbers of results, from the history that the study began with."""
+        history, past = belief.history, sum(record.status == "past" for record in self.steps)
+        stride = math.ceil(max(1, len(history) - past) / PLOTTED_RISKS[belief.method == "exact"])
+        points, earlier = [], None
+        for length in range(past, len(history), stride):
+            earlier = earlier.at(history[:length]) if earlier else self._journal.infer(history[:length])
+            points.append((spend[length - 1] if length else 0.0, earlier.risk))
+        return [*points, (spent, belief.risk)]
+
+    def ask(self) -> Any:
+        """The computation to run next, now pending with its cost reserved.
+
+        Returns `STOP` when the study is over, and `WAIT` when only pending results can decide.
+        """
+        event = self._ask()
+        return event.computation if isinstance(event, Event) else event
+
+    def _ask(self) -> Any:
+        moves: list[Move] = []
+
+        def propose(ledger: Ledger) -> Event | None:
+            overtaken = len(moves) >= MAX_PLANS and moves[-1].choice in affordable(
+                self._belief(ledger), self._left(ledger)
+            )
+            moves.append(move := moves[-1] if overtaken else self._move(ledger))
+            if move.stop is not None and ledger.verdict is None:
+                return Event("stop", len(ledger.records), outcome=move.stop.decision)
+            if move.choice is STOP or move.choice is WAIT:
+                return None
+            computation = self._journal.offered(move.choice)
+            cost = self.problem.cost_of(computation, ledger.history)
+            value = None if move.values is None else move.values[computation].value
+            return Event(
+                "ask", len(ledger.records), computation, cost=cost, value=value, worker=workers.current()
+            )
+
+        event = self._journal.commit(propose)
+        return event if event is not None and event.kind == "ask" else moves[-1].choice
+
+    def tell(
+        self, computation: Label, outcome: Any, *, cost: float | None = None, step: int | None = None
+    ) -> None:
+        """Record a result, asked for or not. If this raises, nothing has changed.
+
+        Args:
+            cost: What it really cost. By default, what was reserved, or charged for the failure that it replaces.
+            step: The step that it answers. By default the computation's oldest pending step; failing that, its
+                latest failed step; failing that, a new one. `len(study.steps)` always makes a new one.
+        """
+
+        def propose(ledger: Ledger) -> Event:
+            event = self._answer(ledger, "tell", label(computation), cost, step)
+            with naming_step(event.step, event.computation):
+                return replace(event, outcome=plain(outcome), place=len(ledger.history))
+
+        self._journal.commit(propose)
+
+    def fail(
+        self, computation: Label, *, cost: float | None = None, step: int | None = None, note: str = ""
+    ) -> None:
+        """Charge the cost of a computation that gave no result. `cost=0` cancels one that never started."""
+        self._journal.commit(
+            lambda ledger: replace(
+                self._answer(ledger, "fail", label(computation), cost, step), note=str(note)
+            )
+        )
+
+    def _answer(
+        self, ledger: Ledger, kind: Any, computation: Label, cost: float | None, step: int | None
+    ) -> Event:
+        """The event that closes the step which a `tell` or `fail` is about."""
+        if cost is not None and not 0 <= (cost := arguments.real("cost", cost)) < math.inf:
+            raise ArgumentError(f"cost must be a finite number of at least 0, not {cost}.")
+        records = ledger.records
+        if step is None:
+            late = ledger.failed.get(computation, [])[-1:] if kind == "tell" else []
+            running = (number for number in ledger.workers if records[number].computation == computation)
+            step = next(running, late[0] if late else len(records))
+        if arguments.count("step", step, least=0) == len(records):
+            computation = self._journal.offered(computation)
+            cost = self.problem.cost_of(computation, ledger.history) if cost is None else cost
+            return Event(kind, len(records), computation, cost=cost)
+        record = _record(ledger, step)
+        if record.computation != computation:
+            raise HistoryError(f"Step {step} is computation {record.computation!r}, not {computation!r}.")
+        if record.status not in ("pending", "failed"):
+            raise HistoryError(
+                f"Step {step} has a result already. To replace it, use correct({step}, outcome)."
+            )
+        return Event(kind, record.step, record.computation, cost=record.cost if cost is None else cost)
+
+    def correct(self, step: int, outcome: Any) -> None:
+        """Replace the result of a step. It is not charged again, and the log keeps the old result."""
+
+        def propose(ledger: Ledger) -> Event:
+            record = _record(ledger, step)
+            if record.status in ("pending", "failed"):
+                raise HistoryError(
+                    f"Step {step} is {record.status}, so it has no result to correct. Use tell()."
+                )
+            with naming_step(record.step, record.computation):
+                place = ledger.order.index(record.step)
+                return Event("correct", record.step, record.computation, plain(outcome), place=place)
+
+        self._journal.commit(propose)
+
+    def run(self, compute: Callable[[Label], Any]) -> Any:
+        """Run `compute(computation) -> outcome` until the study is over, and return the decision.
+
+        If `compute` raises, its step fails and the error is passed on. If it is interrupted, the step stays
+        pending. Call `run` again to go on: it begins with the pending steps that no one else is working on.
+        """
+        if not callable(compute):
+            raise ArgumentError(
+                f"compute must be a function of the computation, not {arguments.brief(compute)}."
+            )
+        waited = 0.0
+        while (event := self._journal.commit(_resumed) or self._ask()) is not STOP:
+            if event is not WAIT:
+                self._compute(compute, event.computation, event.step)
+                waited = 0.0
+                continue
+            if waited < QUIET_SECONDS <= waited + POLL_SECONDS:
+                warnings.warn(
+                    f"Waiting for other workers' results of {self.pending}. If they are gone, call fail() for each.",
+                    stacklevel=2,
+                )
+            time.sleep(POLL_SECONDS if waited < QUIET_SECONDS else 1.0)
+            waited += POLL_SECONDS
+        return self.decision
+
+    def _compute(self, compute: Callable[[Label], Any], computation: Label, step: int) -> None:
+        try:
+            outcome = compute(computation)
+        except Exception as error:
+            self.fail(computation, step=step, note=f"{type(error).__name__}: {error}")
+            raise
+        try:
+            self.tell(computation, outcome, step=step)
+        except KeyboardInterrupt:  # the result is in hand, so it is saved first
+            if self.steps[step].status == "pending":
+                self.tell(computation, outcome, step=step)
+            raise
+        except Exception as error:
+            error.add_note(f"compute({computation!r}) returned {outcome!r} for step {step}.")
+            if self.steps[step].status == "pending":
+                self.fail(computation, step=step, note=f"Returned {outcome!r}. {error}")
+            raise
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row a step, failures and pending steps included. `history.to_csv` saves the results alone."""
+        import pandas as pd
+
+        steps, names = self.steps, ("computation", "status", "outcome", "cost", "replaced")
+        columns = {name: tables.column(getattr(record, name) for record in steps) for name in names}
+        return pd.DataFrame(columns).rename_axis("step")
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw risk and VOC against spend, and return the Matplotlib axes."""
+        return self.recommend().plot(ax)
+
+    def __repr__(self) -> str:
+        return f"Study({self.objective}, results={len(self.history)}, pending={self.pending}, spent={self.spent:g})"
+
+
+def _record(ledger: Ledger, step: int) -> Record:
+    if arguments.count("step", step, least=0) >= len(ledger.records):
+        raise HistoryError(f"There is no step {step}: the study has {len(ledger.records)}, numbered from 0.")
+    return ledger.records[step]
+
+
+def _resumed(ledger: Ledger) -> Event | None:
+    """The event that takes over the oldest pending step that no one else is working on."""
+    step = next((step for step, worker in ledger.workers.items() if not workers.is_elsewhere(worker)), None)
+    if step is None:
+        return None
+    return Event("resume", step, ledger.records[step].computation, worker=workers.current())
+
+
+def _asked_values(events: list[Event]) -> list[Point]:
+    """The VOC of each computation that was asked for, and what had been spent by then."""
+    charges: dict[int, float] = {}
+    points, spent = [], 0.0
+    for event in events:
+        if event.kind in ("tell", "fail"):
+            spent += event.cost - charges.get(event.step, 0.0)
+            charges[event.step] = event.cost
+        elif event.value is not None:
+            points.append((spent, event.value))
+    return points

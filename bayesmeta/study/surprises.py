@@ -1,0 +1,93 @@
+"""Finds results that contradict the model, by comparing them with whole studies simulated from it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ..core import seeds
+from ..core.arguments import brief
+from ..core.history import History, Label
+from ..inference.belief import Belief
+from ..program.worlds import Worlds
+
+REPLICAS = 4_000
+# A pattern is reported if at most this many replicas match it. Eight are checked, so a true model gets a false
+# alarm at most 8 × 2 / 4,001 of the time.
+MATCHES = 1
+MAX_RESULTS = 500
+MAX_NUMBERS = 2**21
+
+_PATTERNS = (
+    "The result {outcome} of {computation!r} (step {step}) is far from what the model predicts.",
+    "The results of {computation!r} are, on average, far from what the model predicts.",
+    "The results of {computation!r} vary more than the model allows.",
+    "The results of {computation!r} drift over time, which the model doesn't allow.",
+)
+
+
+def surprises(prior: Belief, belief: Belief, steps: Sequence[int], seed: int) -> tuple[str, ...]:
+    """A sentence for each computation whose latest results the model hardly ever produces.
+
+    Replicas from the posterior show results that disagree with each other, and those from the prior show results
+    that disagree with it. `steps` numbers the places of the history.
+    """
+    problem, history = belief.problem, belief.history
+    start = max(0, len(history) - (8 if belief.program.loops else MAX_RESULTS))
+    groups: dict[object, list[int]] = defaultdict(list)
+    for place in range(start, len(history)):
+        groups[place if problem.kernel_reads_history else history[place][0]].append(place)
+    # A kernel that reads the history can't be replayed in the worlds that the history rules out.
+    first = [own for own in groups.values() if not problem.kernel_reads_history or own == [0]]
+    found: dict[Label, str] = {}
+    for source, checked in ((belief, list(groups.values())), (prior, first)):
+        for pattern, place in _unmatched(source, history, checked, seed):
+            computation, outcome = history[place]
+            words = _PATTERNS[pattern].format(
+                outcome=brief(outcome), computation=computation, step=steps[place]
+            )
+            found.setdefault(computation, words)
+    return tuple(found.values())
+
+
+def _unmatched(source: Belief, history: History, groups: list[list[int]], seed: int) -> list[tuple[int, int]]:
+    """The patterns that are more extreme in the results than in the replicas, each with a place that shows it."""
+    groups = [own for own in groups if history[own[0]][1] is not None]
+    if not groups:
+        return []
+    worlds = source.worlds(REPLICAS, seed)
+    scored = [_scores(source, worlds, history, own, seeds.derive(seed, own[0])) for own in groups]
+    scores = torch.stack([score for score, _ in scored])
+    # Each replica counts with its worst group, so that many computations raise no more alarms than one.
+    limits = scores[:, :, 1:].amax(0).topk(MATCHES + 1).values[:, -1:]
+    return [
+        (pattern, groups[group][scored[group][1]])
+        for pattern, group in (scores[:, :, 0].T > limits * (1 + 1e-6) + 1e-3).nonzero().tolist()
+    ]
+
+
+def _scores(
+    source: Belief, worlds: Worlds, history: History, places: list[int], seed: int
+) -> tuple[Tensor, int]:
+    """`[patterns, 1 + REPLICAS]` for one kernel's results and their replicas, and which result is furthest out."""
+    program, computation, before = source.program, history[places[0]][0], history[: places[0]]
+    seen = program.flatten(program.kernel(computation, before), [history[place][1] for place in places])
+    size = sum(leaf.numel() for leaf in tree_leaves((worlds.sites, worlds.theta))) + REPLICAS * seen.shape[1]
+    columns = max(1, 4 * MAX_NUMBERS // (REPLICAS * len(places)))
+    pieces = []
+    for number, piece in enumerate(torch.arange(len(places)).split(max(1, MAX_NUMBERS // size))):
+        repeated = worlds.take(torch.arange(REPLICAS, device=seen.device).repeat(len(piece)))
+        drawn = program.simulate(repeated, computation, before, seeds.derive(seed, number))
+        pieces.append(drawn.view(len(piece), REPLICAS, -1)[..., :columns])
+    results = torch.cat([seen[:, None, :columns], torch.cat(pieces)], 1)  # [results, 1 + REPLICAS, width]
+    # The real results count in the scale too, which keeps them exchangeable with the replicas.
+    scale = results.std((0, 1)).maximum(1e-6 * results.abs().amax((0, 1))).clamp_min(1e-300)
+    standard = (results - results.mean((0, 1))) / scale
+    centred, root = standard - standard.mean(0), len(places) ** 0.5
+    wander = centred.cumsum(0).abs().amax(0) / root
+    patterns = torch.stack([standard.abs().amax(0), standard.mean(0).abs(), centred.square().mean(0), wander])
+    # Each pattern is measured from its own norm, so that computations with few and many results compare.
+    patterns = (patterns - patterns.mean(1, keepdim=True)) / patterns.std(1, keepdim=True).clamp_min(1e-3)
+    return patterns.amax(-1).clamp_min(0), int(standard[:, 0].abs().amax(-1).argmax())
