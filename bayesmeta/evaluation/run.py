@@ -112,6 +112,8 @@ class Run:
         most = (Custom if own else policy).batch_size * (
             1 if self.belief.program.device.type == "cpu" else 16
         )
+        if not own and policy.batch_size < Policy.batch_size:  # slow enough to be worth spreading
+            most = min(most, max(16, -(-self.episodes // 16)))
         while start < self.episodes:
             # A user's policy starts with single episodes, so that a fault in it shows at once.
             size = min(most, max(1, start)) if own else most

@@ -17,16 +17,15 @@ SAMPLED_NUMBERS = 2**24
 Atoms = tuple[np.ndarray, np.ndarray]  # sorted values, and their probabilities
 
 
-def expected_regret(belief: ProductBeliefs, seed: int) -> Estimate:
+def expected_regret(belief: ProductBeliefs, seed: int, effort: float = 1.0) -> Estimate:
     """Exact for arms, for trees of finite rewards and along one Gaussian direction; sampled otherwise."""
     gaps = belief.means[0].max() - belief.means[0]
     parts = belief.parts[:-1]
     for method in (_along_one_direction, _of_finite_tree, _of_arms):
         if (value := method(parts, gaps.cpu().numpy())) is not None:
             return Estimate(max(0.0, float(value)), exact=True)
-    count = max(
-        256, min(2**18, SAMPLED_NUMBERS // belief.footprint(0)[0] * 8, SAMPLED_NUMBERS // len(gaps)) // 32
-    )
+    numbers = len(gaps) + sum(p.mean.shape[1] if isinstance(p, Correlated) else p.size for p in parts)
+    count = max(32, int(effort * min(2**18, SAMPLED_NUMBERS / numbers) / 32))
     leader, means = int(gaps.argmin()), []
     for batch in range(32):
         deviations = belief.sample_utilities(count, derive(seed, batch))[0] - belief.means

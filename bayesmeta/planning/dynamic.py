@@ -14,16 +14,18 @@ from ..core.estimates import Estimate, Values
 from ..core.history import Label
 from ..core.objectives import Certificate, Objective, check_objective
 from ..inference.batched.base import Unlistable
+from ..inference.batched.product import ProductBeliefs
 from ..inference.batched.state import State
 from ..inference.batched.weighted import WeightedBeliefs
 from ..inference.belief import Belief
+from ..inference.regret import expected_regret
 from ..voc.myopic import affordable, myopic_voc
-from ..voc.perfect import evpi
 from .allowance import TooLarge
+from .appraisal import appraised
 from .backups import Backups
 from .certificates import check_certifiable
-from .rollouts import GROUPS
-from .sampled import Effort, Sampled
+from .race import Effort, Race
+from .rollouts import GROUPS, error
 from .solver import SOLVE_SECONDS, Solution, tabulated
 from .strategy import Strategy
 from .summed import Favourites, Summed
@@ -126,7 +128,7 @@ def dynamic_voc(
     def work(root: State) -> Values:
         check_certifiable(root, objective)
         found = _rollout_estimates(root, objective, options, seed)
-        return tabulated(root, objective, _bounded(found, root, belief, objective, seed))
+        return tabulated(root, objective, _bounded(found, root, objective, seed))
 
     return _among(belief.plan(objective.budget, work), costs)
 
@@ -157,17 +159,31 @@ def _rollout_estimates(root: State, objective: Objective, options: Options, seed
     if options.rollouts is not None:
         tuning = min(tuning, 4 * max(GROUPS, options.rollouts) * root.open.shape[1] * root.step_seconds)
     short = float(root.budget) < 3 * root.rules.cheapest  # the last step is exact, so little is left to tune
-    return Sampled(*tuned(root, objective, 0 if short else tuning, seed), effort).estimates(root, seed)
+    return appraised(Race(*tuned(root, objective, 0 if short else tuning, seed), effort), root, seed)
 
 
-def _bounded(
-    found: dict[int, Estimate], root: State, belief: Belief, objective: Objective, seed: int
-) -> dict[int, Estimate]:
+def _perfect_information(root: State, seed: int) -> float:
+    """An upper bound on its value, with a margin for any sampling."""
+    beliefs, bound = root.beliefs, float(root.headroom())
+    if isinstance(beliefs, ProductBeliefs):
+        return min(bound, expected_regret(beliefs, seed, effort=1 / 32).upper)
+    assert isinstance(beliefs, WeightedBeliefs)
+    if beliefs.exact or math.isinf(bound):
+        return bound
+    utilities, weights = beliefs.tables.utilities, beliefs.weights[0].double()
+    regrets = (
+        -(utilities @ beliefs.means[0]).log() if beliefs.logarithmic else -utilities[:, root.leaders()[0]]
+    )
+    islands = GROUPS * (weights * (regrets - bound)).nan_to_num(0).view(GROUPS, -1).sum(-1)
+    return bound + 4 * float(error(islands))
+
+
+def _bounded(found: dict[int, Estimate], root: State, objective: Objective, seed: int) -> dict[int, Estimate]:
     """The estimates with upper bounds: nothing beats perfect information for the price of this step alone."""
     costs = root.menu.costs[0].tolist()
     if isinstance(objective, Certificate):  # `tabulated` measures from the best, which min Q - Q never passes
         return {slot: replace(e, upper=max(e.value for e in found.values())) for slot, e in found.items()}
-    ceiling = evpi(belief, seed=seed).upper if root.fixed_decisions else math.inf
+    ceiling = _perfect_information(root, seed)
     return {
         slot: replace(estimate, upper=max(ceiling - objective.price * costs[slot], estimate.value))
         for slot, estimate in found.items()

@@ -20,7 +20,21 @@ from .strategy import Strategy
 
 # Rollouts come in this many independent groups, whose spread gives the error.
 GROUPS = 16
+MAX_GROUP_SIZE = 1_024
 NO_SCRIPT = -1
+# Python's overhead for one step of a batch, in the units of `State.step_seconds`.
+STEP_OVERHEAD = 7e-4
+
+
+def group_size(seconds: float, rows: int, steps: float, state: State) -> int:
+    """The largest power of two that `rows` candidates can have in each group of rollouts; 0 if none fits."""
+    each = (seconds / max(1.0, steps) - STEP_OVERHEAD) / (rows * GROUPS * state.step_seconds)
+    return 0 if each < 1 else min(MAX_GROUP_SIZE, 2 ** int(math.log2(each)))
+
+
+def error(groups: Tensor) -> Tensor:
+    """The standard error of a mean over the last dimension, widened for having only `GROUPS` terms."""
+    return (1.065 * groups.std(-1) / math.sqrt(GROUPS)).nan_to_num(0)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,11 @@ MAX_BUNDLE = 48
 BUNDLE_DRAWS = 24
 
 
+def may_have_scripts(state: State) -> bool:
+    """False for independent blocks on a fixed menu, where an index misses nothing that a script would find."""
+    return not state.rules.static or isinstance(state.beliefs, WeightedBeliefs)
+
+
 def find_scripts(state: State, objective: Objective, seconds: float, seed: int) -> list[Script]:
     """Promising scripts from a single state, found in about `seconds` of work."""
     stream = generator(seed)

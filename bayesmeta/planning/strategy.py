@@ -5,7 +5,7 @@ approximation. One sample may never change the decision where ten would, so this
 """
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -15,6 +15,8 @@ from ..core.objectives import Certificate, Objective
 from ..episodes import HALT, net, pick
 from ..inference.batched.lines import excess
 from ..inference.batched.state import State
+from ..voc.blinkered import blinkered
+from ..voc.repeats import Coins
 
 # When one step is left, this many leaders by rate are compared by their exact myopic VOC.
 FINALISTS = 4
@@ -26,23 +28,30 @@ class Strategy:
 
     Attributes:
         guide: "repeats" ranks by the rate; "myopic" by exact myopic VOC per cost, wherever that is higher than
-            the rate of two or more repeats; "information" by information gain per cost.
+            the rate of two or more repeats; "blinkered" by the value of repeating with optimal stopping;
+            "information" by information gain per cost.
         reach: Look at least this share of the remaining budget ahead.
         optimism: Scales the standard deviations, since the rivals' values will move too.
         thrift: Go on while a rate beats this share of the price. Under 1 it allows for the option of stopping
             early, which a fixed number of repeats lacks.
     """
 
-    guide: Literal["repeats", "myopic", "information"] = "repeats"
+    guide: Literal["repeats", "myopic", "blinkered", "information"] = "repeats"
     reach: float = 0.0
     optimism: float = 1.0
     thrift: float = 0.6
+    coins: Coins = field(default_factory=Coins, compare=False, repr=False)
 
     def rates(self, state: State, objective: Objective) -> Tensor:
         """`[B, M]`, zero in closed slots."""
         costs = state.menu.costs
         if self.guide == "information":
             return state.information() / costs * state.open
+        if (
+            self.guide == "blinkered"
+        ):  # as a rate: over the thrifty price exactly when the net value is positive
+            price = self.thrift * objective.price
+            return (price + blinkered(state, price, self.coins) / costs).clamp_min(0) * state.open
         gaps, sds, worth = state.outlook()
         sds = sds * self.optimism if self.optimism != 1 else sds
         repeats: Tensor | float = 1.0

@@ -10,11 +10,10 @@ from ..core.objectives import Certificate, Objective
 from ..core.seeds import derive
 from ..inference.batched.base import Unlistable
 from ..inference.batched.state import State
-from ..inference.batched.weighted import WeightedBeliefs
 from ..policy import Policy
 from .allowance import TooLarge
 from .backups import Backups
-from .scripts import Script, find_scripts
+from .scripts import Script, find_scripts, may_have_scripts
 from .solver import best_slots
 from .strategy import Strategy
 
@@ -59,7 +58,7 @@ class Summed(Policy):
     def values(self, state: State, seed: int) -> Tensor:
         """`[B, M]` lower bounds on dynamic VOC, which are the exact values of playable continuations."""
         values = self._backups.values(state, self._seconds)[0]
-        if state.rules.static and not isinstance(state.beliefs, WeightedBeliefs):
+        if not may_have_scripts(state):
             return values
         for row, single in enumerate(state.pieces(1)):
             labels = single.menu.labels[0].tolist()

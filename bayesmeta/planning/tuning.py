@@ -3,32 +3,30 @@
 import math
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from ..core.objectives import Certificate, Objective
 from ..core.seeds import derive
 from ..episodes import MAX_STEPS
+from ..inference.batched.parts import Blocks
+from ..inference.batched.product import ProductBeliefs
 from ..inference.batched.state import State
 from ..inference.batched.weighted import WeightedBeliefs
-from .rollouts import GROUPS, Roller
+from .rollouts import GROUPS, STEP_OVERHEAD, Roller, error, group_size
 from .strategy import Strategy
 
-# Python's overhead for one step of a batch, in the units of `State.step_seconds`.
-STEP_OVERHEAD = 7e-4
 THRIFT_STEPS = (1.0, 2.2, 1.7, 1.3, 0.8, 0.6, 0.45, 0.3)  # times the best thrift so far
-MAX_GROUP_SIZE = 1_024
 
 
-def group_size(seconds: float, rows: int, steps: float, state: State) -> int:
-    """The largest power of two that `rows` candidates can have in each group of rollouts; 0 if none fits."""
-    each = (seconds / max(1.0, steps) - STEP_OVERHEAD) / (rows * GROUPS * state.step_seconds)
-    return 0 if each < 1 else min(MAX_GROUP_SIZE, 2 ** int(math.log2(each)))
-
-
-def error(groups: Tensor) -> Tensor:
-    """The standard error of a mean over the last dimension, widened for having only `GROUPS` terms."""
-    return (1.065 * groups.std(-1) / math.sqrt(GROUPS)).nan_to_num(0)
+def _flips_coins(root: State) -> bool:
+    """Whether every computation is a few flips of one Beta coin, for which blinkered VOC is exact and quick."""
+    beliefs = root.beliefs
+    if not isinstance(beliefs, ProductBeliefs) or beliefs.catalogue.uniform is None or not root.rules.static:
+        return False
+    part = beliefs.parts[beliefs.catalogue.uniform]
+    if not isinstance(part, Blocks) or part.family.name != "beta" or part.stakes.arms is None:
+        return False
+    return root.rules.problem.repeat and bool(part.readings.terms[0].max() <= 4)
 
 
 def _family(root: State, objective: Objective) -> list[Strategy]:
@@ -40,6 +38,8 @@ def _family(root: State, objective: Objective) -> list[Strategy]:
     if isinstance(root.beliefs, WeightedBeliefs) and root.beliefs.exact:
         return [Strategy("myopic"), Strategy(), Strategy("myopic", optimism=1.5), Strategy("information")]
     family = [Strategy(), Strategy("myopic"), Strategy(optimism=1.4)]
+    if objective.price and _flips_coins(root):
+        return [Strategy("blinkered", thrift=0.7), *family[:2]]
     if not root.rules.problem.repeat or math.isinf(objective.budget):
         return family
     return family + [Strategy(reach=0.15)] if objective.price else [Strategy(reach=0.15), *family]
@@ -65,6 +65,9 @@ def tuned(root: State, objective: Objective, seconds: float, seed: int) -> tuple
         gains: dict[Strategy, Tensor] = {}
         for strategy in family:
             variants = [replace(strategy, thrift=strategy.thrift * scale) for scale in scales]
+            variants = (
+                variants[:1] if strategy.guide == "blinkered" else variants
+            )  # its thrift alters its ranking
             roller, thrifts = Roller(objective, strategy, 4 * horizon), tuple(v.thrift for v in variants)
             scores = roller.run(root, no_script, size, derive(seed, stage), thrifts)
             gains |= zip(variants, scores.gains[0], strict=True)
@@ -78,9 +81,3 @@ def tuned(root: State, objective: Objective, seconds: float, seed: int) -> tuple
         best = ranked[0]
         family = [best, *(s for s in ranked if replace(s, thrift=best.thrift) != best)][:2]
     return Roller(objective, best, max(64, 4 * horizon)), max(1.0, steps)
-
-
-def script_table(scripts: list[tuple[int, ...]], like: Tensor) -> Tensor:
-    """Scripts as one padded tensor, on the device of `like`."""
-    width = max(map(len, scripts))
-    return torch.tensor([(*script, *[-1] * (width - len(script))) for script in scripts], device=like.device)

@@ -13,6 +13,7 @@ from ..inference.belief import Belief
 from ..planning.backups import Backups
 from ..planning.certificates import check_certifiable
 from ..planning.dynamic import Options
+from ..planning.race import Race
 from ..planning.sampled import Sampled
 from ..planning.solver import Optimal, Planned, bounds
 from ..planning.tuning import tuned
@@ -33,7 +34,7 @@ class Dynamic(Policy):
     Otherwise it picks a base policy by simulation, and overrules it wherever rollouts show a better step.
     """
 
-    batch_size = 64
+    batch_size = 256
 
     def __init__(
         self, *, method: str = "auto", rollouts: int | None = None, seconds: float | None = None
@@ -64,7 +65,7 @@ class Dynamic(Policy):
     ) -> Policy:
         tuning = min(tuning, self.seconds * tuning / TUNING_SECONDS / 4) if self.seconds else tuning
         summed = self.options.summed(root, objective)
-        return summed or Sampled(*tuned(root, objective, tuning, seed), self.options.effort(choice))
+        return summed or Sampled(Race(*tuned(root, objective, tuning, seed), self.options.effort(choice)))
 
     def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
         return self.prepared(state.take(state.ids[:1] * 0), objective, seed).choose(state, objective, seed)

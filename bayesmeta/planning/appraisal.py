@@ -1,0 +1,69 @@
+"""Sampled dynamic VOC for every computation of one state."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..core.estimates import Estimate
+from ..core.objectives import Certificate
+from ..core.seeds import derive
+from ..inference.batched.state import State
+from .race import PRECISION, Race
+from .rollouts import GROUPS, STEP_OVERHEAD, error
+from .scripts import find_scripts
+
+FINALISTS = 2
+MIN_CONTENDERS = 4
+
+
+def appraised(race: Race, root: State, seed: int) -> dict[int, Estimate]:
+    """A lower bound on the dynamic VOC of each open slot, up to its error."""
+    race, objective = race.started(), race.roller.objective
+    labels, rates = root.menu.labels[0].tolist(), race.roller.strategy.rates(root, objective)[0].tolist()
+    singles = [
+        (labels[slot],) for slot in sorted(root.open[0].nonzero()[:, 0].tolist(), key=lambda s: -rates[s])
+    ]
+    race, count = _within_effort(race, root, len(singles))
+    found: dict[int, Tensor] = {}
+    if outsiders := singles[count:]:
+        brief = replace(race, roller=replace(race.roller, horizon=1))
+        gains = brief.score(root, root.ids.new_zeros(len(outsiders)), outsiders, 1, derive(seed, "outsiders"))
+        found = {label: groups for (label,), groups in zip(outsiders, gains, strict=True)}
+
+    scripts = singles[:count] + find_scripts(root, objective, race.effort.seconds / 4, seed)
+    means, alive, played = race.run(root, root.ids.new_zeros(len(scripts)), scripts, (0.3, 0.15, 0.15), seed)
+    ranked = sorted(range(len(scripts)), key=lambda n: (bool(alive[n]), float(means[n].mean())), reverse=True)
+    champions = {scripts[n][0]: n for n in reversed(ranked)}  # each computation's best script
+    finalists = sorted(champions.values(), key=ranked.index)[:FINALISTS]
+
+    # The leaders were picked for their luck as well as their merit, so they are scored on fresh draws.
+    size, leader = race.size(root, len(finalists), 0.4), means[finalists[0]]
+    if race.effort.rollouts is None and leader.mean().isfinite():
+        needed = played * (error(leader) / (PRECISION * leader.mean().abs() + 1e-300)).clamp(1, 1e3) ** 2
+        size = min(size, 2 ** math.ceil(math.log2(needed)))
+    rows, chosen = root.ids.new_zeros(len(finalists)), [scripts[n] for n in finalists]
+    final = race.started().score(root, rows, chosen, size, derive(seed, "final"))
+    found |= {label: means[n] for label, n in champions.items()}
+    # Nor may the luck of a beaten computation put it first. Lowering a lower bound keeps it one.
+    top = final.mean(-1).max()
+    values = {
+        label: torch.minimum(groups.mean(), top - 1e-8 * top.abs().clamp_max(1e300))
+        for label, groups in found.items()
+    }
+    for (label, *_), groups in zip(chosen, final, strict=True):
+        found[label], values[label] = groups, groups.mean()
+    return {
+        labels.index(label): Estimate(float(values[label]), float(error(found[label]))) for label in found
+    }
+
+
+def _within_effort(race: Race, root: State, offered: int) -> tuple[Race, int]:
+    """How many computations can be given a continuation, and the race with one short enough for them."""
+    if (race.effort.rollouts and not race.effort.clock) or isinstance(race.roller.objective, Certificate):
+        return race, offered
+    each, seconds = GROUPS * root.step_seconds, race.effort.seconds * (0.3 if race.effort.clock else 2)
+    count = min(offered, max(MIN_CONTENDERS, int(seconds / (race.length(root) * each))))
+    horizon = max(2, int(seconds / (count * each + STEP_OVERHEAD)))
+    return replace(race, roller=replace(race.roller, horizon=min(race.roller.horizon, horizon))), count

@@ -1,0 +1,109 @@
+"""Races scripts against each other, so that the rollouts go to the close calls."""
+
+import math
+import time
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..core.seeds import derive
+from ..inference.batched.state import State
+from .rollouts import GROUPS, NO_SCRIPT, Roller, error, group_size
+from .scripts import Script
+
+# A candidate this many errors behind the leader is dropped.
+BEHIND = 2.5
+# Differences under this share of the leader's value are not worth more rollouts.
+PRECISION = 0.004
+# The first stage is only a look at the field, however much effort is allowed.
+FIRST_GROUP_SIZE = 8
+
+
+@dataclass(frozen=True)
+class Effort:
+    """Limits for one state: `seconds` of estimated work, `rollouts` for each computation, and `clock` time."""
+
+    seconds: float
+    rollouts: int | None = None
+    clock: float | None = None
+
+
+@dataclass(frozen=True)
+class Race:
+    """Rollouts by `roller`, which last about `steps` steps, within `effort`."""
+
+    roller: Roller
+    steps: float
+    effort: Effort
+
+    def length(self, state: State) -> float:
+        """About how many steps a rollout from these states takes."""
+        cheapest = state.rules.cheapest
+        return max(1.0, min(self.steps + 1, float(state.budget.max()) / cheapest if cheapest else math.inf))
+
+    def scaled(self, factor: float) -> "Race":
+        """The same race with `factor` times the work, for that many states."""
+        effort = self.effort
+        return replace(
+            self,
+            effort=Effort(effort.seconds * factor, effort.rollouts, effort.clock and effort.clock * factor),
+        )
+
+    def started(self) -> "Race":
+        """The race with its clock, if it has one, running from now."""
+        clock = self.effort.clock
+        return (
+            replace(self, roller=replace(self.roller, deadline=time.monotonic() + clock)) if clock else self
+        )
+
+    def size(self, state: State, candidates: int, share: float) -> int:
+        """The rollouts in each group that `share` of the effort buys each candidate; 0 if not even one."""
+        effort = self.effort
+        timed = group_size(effort.seconds * share, candidates, self.length(state), state)
+        if effort.rollouts is None:
+            return timed
+        counted = 2 ** int(math.log2(max(1, effort.rollouts * share / GROUPS)))
+        return min(counted, timed) if effort.clock else counted
+
+    def score(self, state: State, rows: Tensor, scripts: list[Script], size: int, seed: int) -> Tensor:
+        """Group means `[candidates, GROUPS]` of each script, from its row of `state`."""
+        width = max(map(len, scripts))
+        table = rows.new_tensor([(*script, *[NO_SCRIPT] * (width - len(script))) for script in scripts])
+        return self.roller.run(state.take(rows), table, max(1, size), seed).gains[:, 0]
+
+    def run(
+        self, state: State, rows: Tensor, scripts: list[Script], shares: tuple[float, ...], seed: int
+    ) -> tuple[Tensor, Tensor, int]:
+        """Group means as in `score`, which candidates were never dropped, and those ones' group size."""
+        means = state.budget.new_zeros(len(rows), GROUPS)
+        alive = running = torch.ones_like(rows, dtype=torch.bool)
+        played = 0
+        for stage, share in enumerate(shares):
+            own = running.nonzero()[:, 0]
+            size = self.size(state, len(own), share)
+            if played and (not size or time.monotonic() > self.roller.deadline):
+                continue
+            size = max(1, min(size, 8 * played or FIRST_GROUP_SIZE) if self.effort.rollouts is None else size)
+            gains = self.score(
+                state, rows[own], [scripts[n] for n in own.tolist()], size, derive(seed, "race", stage)
+            )
+            means[own] = (played * means[own] + size * gains) / (played + size) if played else gains
+            played += size
+            alive, running = self._judged(len(state), rows, means, alive)
+            if not running.any():
+                break
+        return means, alive, played
+
+    def _judged(self, count: int, rows: Tensor, means: Tensor, alive: Tensor) -> tuple[Tensor, Tensor]:
+        """The candidates that could still be their row's best, and those of them that need more rollouts."""
+        scores = means.mean(-1).clamp_min(-1e300).masked_fill(~alive, -torch.inf)
+        tops = scores.new_full((count,), -torch.inf).scatter_reduce(0, rows, scores, "amax")[rows]
+        places = torch.arange(len(rows), device=rows.device) * (scores == tops)
+        deficits = means[rows.new_zeros(count).scatter_reduce(0, rows, places, "amax")[rows]] - means
+        alive = alive & ~(deficits.mean(-1) > BEHIND * error(deficits))
+        unsure = error(deficits) > PRECISION * tops.abs()
+        if self.roller.objective.price:  # stopping is a candidate too
+            unsure |= scores.abs() < BEHIND * error(means)
+        open_rows = rows.new_zeros(count).index_add_(0, rows, (alive & unsure).long()) > 0
+        return alive, alive & open_rows[rows]
