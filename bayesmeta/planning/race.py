@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.seeds import derive
 from ..inference.batched.state import State
-from .rollouts import GROUPS, NO_SCRIPT, Roller, error, group_size
+from .rollouts import GROUPS, Roller, error, group_size, script_table
 from .scripts import Script
 
 # A candidate this many errors behind the leader is dropped.
@@ -68,9 +68,7 @@ class Race:
 
     def score(self, state: State, rows: Tensor, scripts: list[Script], size: int, seed: int) -> Tensor:
         """Group means `[candidates, GROUPS]` of each script, from its row of `state`."""
-        width = max(map(len, scripts))
-        table = rows.new_tensor([(*script, *[NO_SCRIPT] * (width - len(script))) for script in scripts])
-        return self.roller.run(state.take(rows), table, max(1, size), seed).gains[:, 0]
+        return self.roller.run(state.take(rows), script_table(scripts, rows), max(1, size), seed).gains[:, 0]
 
     def run(
         self, state: State, rows: Tensor, scripts: list[Script], shares: tuple[float, ...], seed: int

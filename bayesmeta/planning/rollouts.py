@@ -32,6 +32,12 @@ def group_size(seconds: float, rows: int, steps: float, state: State) -> int:
     return 0 if each < 1 else min(MAX_GROUP_SIZE, 2 ** int(math.log2(each)))
 
 
+def script_table(scripts: list[tuple[int, ...]], like: Tensor) -> Tensor:
+    """Scripts as one padded tensor, on the device of `like`."""
+    width = max(map(len, scripts))
+    return like.new_tensor([(*script, *[NO_SCRIPT] * (width - len(script))) for script in scripts])
+
+
 def error(groups: Tensor) -> Tensor:
     """The standard error of a mean over the last dimension, widened for having only `GROUPS` terms."""
     return (1.065 * groups.std(-1) / math.sqrt(GROUPS)).nan_to_num(0)
