@@ -1,7 +1,7 @@
 """How large a trial should be run before adopting a new treatment, if any?
 
-A computation is a two-arm trial with that many patients an arm, and shows the recoveries in each. Benefits are
-in the hundreds of millions, and the choice turns on a small difference between them.
+A computation is a two-arm trial with that many patients an arm, and shows the recoveries in each. Benefits
+are in the hundreds of millions, and the choice turns on a small difference between them.
 """
 
 import pyro

@@ -29,7 +29,7 @@ def three_normals():
 
 
 shares, correlated = torch.tensor([1.0, 2.0, 3.0]), 0.5 * torch.eye(3) + 0.5
-VECTORISED = {
+LAWS = {
     "Normal": lambda s: dist.Normal(s, 2.0),
     "LogNormal": lambda s: dist.LogNormal(s, 0.3),
     "HalfNormal": dist.HalfNormal,
@@ -53,23 +53,22 @@ VECTORISED = {
     "NegativeBinomial": lambda s: dist.NegativeBinomial(5.0, s / 4),
     "OneHot": lambda s: dist.OneHotCategorical(logits=s * shares / 4),
     "Multinomial": lambda s: dist.Multinomial(7, logits=s * shares / 4),
+    "Wishart": lambda s: dist.Wishart(torch.tensor(6.0), s * correlated),
 }
-OTHERS = {"Wishart": lambda s: dist.Wishart(torch.tensor(6.0), s * correlated)}
 
 
-@pytest.mark.filterwarnings("ignore:Singular sample")
-@pytest.mark.parametrize("name", VECTORISED | OTHERS)
+@pytest.mark.parametrize("name", LAWS)
 @pytest.mark.parametrize("constant", [True, False])
 def test_draws_have_the_moments_of_their_distribution(name, constant):
-    make = (VECTORISED | OTHERS)[name]
+    make = LAWS[name]
 
     def prior():
         one = pyro.sample("one", dist.Bernoulli(1.0))
         return pyro.sample("x", make(torch.tensor(1.5) if constant else 1.5 * one))
 
-    program, size = program_of(prior), 4000 if name in VECTORISED else 300
-    draws, law = program.sample(size, seed=0).theta, make(torch.tensor(1.5))
-    assert draws.dtype == torch.float64 and (name in OTHERS or not program.loops)
+    program, size = program_of(prior), 4000
+    draws, law = program.prior.sample(size, 0, groups=None if constant else 16).theta, make(torch.tensor(1.5))
+    assert draws.dtype == torch.float64 and not program.prior.loops
     assert ((draws.mean(0) - law.mean).abs() < 4.5 * law.stddev / size**0.5).all()
     squares = (draws - law.mean) ** 2
     assert ((squares.mean(0) - law.variance).abs() <= 4.5 * squares.std(0) / size**0.5).all()
@@ -235,3 +234,8 @@ def test_threads_and_distant_seeds_do_not_interfere():
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(sample, range(100))) == list(map(sample, range(100)))
     assert sample(1) != sample(1 + 2**32)
+
+
+def test_a_seed_gives_the_same_draws_before_and_after_the_loop_is_found_necessary():
+    program = program_of(lambda: pyro.sample("y", dist.Normal(three_normals()[0].item(), 1.0)))
+    assert torch.equal(program.sample(100, 3).theta, program.sample(100, 3).theta)

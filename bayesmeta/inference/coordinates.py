@@ -36,7 +36,8 @@ Pins = dict[int, float]  # revealed values, by position in the flattened site
 
 def _source(law: Any) -> tuple[Any, list[td.Transform]]:
     """The distribution that is really drawn from, and the transforms that follow."""
-    inner, transforms = core(law), []
+    inner = core(law)
+    transforms: list[td.Transform] = []
     while is_plain_transform(inner):
         inner = expanded_core(law) if not transforms else inner
         inner, transforms = expanded_core(inner.base_dist), inner.transforms + transforms

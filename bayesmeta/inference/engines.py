@@ -103,8 +103,8 @@ def fit_nuts(program: Program, history: History, particles: int | None, seed: in
             refit = lambda _, longer, seed: fit_nuts(program, longer, particles, seed)
             return ParticlePosterior("nuts", target, found, start.tuning, checks, refit)
     raise InferenceError(
-        f"NUTS did not converge: R-hat is {r_hat:.3f}, and {divergent:.0%} of trajectories diverged. The posterior "
-        "may have several modes, a funnel or hard edges. Use method='smc'."
+        f"NUTS did not converge: R-hat is {r_hat:.3f}, and {divergent:.0%} of trajectories diverged. The "
+        "posterior may have several modes, a funnel or hard edges. Use method='smc'."
     )
 
 

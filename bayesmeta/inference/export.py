@@ -48,7 +48,7 @@ def to_arviz(
     dims: dict[str, list[str]] = {}
     coords: dict[str, Any] = {}
 
-    def add(group: str, axis: str, parts: list[tuple[Any, Mapping[Any, np.ndarray]]], leading: int) -> None:
+    def add(group: str, axis: str, parts: list[tuple[Any, Any]], leading: int) -> None:
         """Outcomes of one form share a variable, along the dimension `axis`."""
         alike: dict[Any, list[tuple[Any, np.ndarray]]] = {}
         for key, outcome in parts:

@@ -141,7 +141,7 @@ class Mover:
         return self._try(cloud, cloud.free, moved)
 
     def sweep(self, cloud: Cloud, thorough: bool) -> Cloud:
-        """One round of the moves that suit the model. A `thorough` one adds those that cross between modes."""
+        """One round of the moves that suit the model. A `thorough` one adds jumps between modes."""
         target = self.target
         if target.free:
             if target.differentiable and not target.loops:
@@ -171,7 +171,7 @@ class Mover:
         return other if other.base.isfinite().all() and other.other.isfinite().all() else cloud
 
     def mix(self, cloud: Cloud, beta: float, memory: float, most: int) -> Cloud:
-        """Sweep until the particles' correlation with where they began is below `memory`, or stops falling."""
+        """Sweep until the correlation with where particles began is below `memory`, or stops falling."""
         self.beta = beta
         cloud = replace(cloud, slope=None)
         start = {cloud.centred: cloud.free, not cloud.centred: cloud.other}

@@ -7,8 +7,8 @@ import torch
 from ..core.arguments import brief
 from ..core.errors import HistoryError
 from ..core.history import History, naming_step
-from ..program.batching import distinct_rows
 from ..program.kernel import Kernel
+from ..program.rows import distinct_rows
 from ..program.runner import Program
 
 

@@ -57,7 +57,7 @@ def _check_size(worlds: int, decisions: int) -> None:
 
 
 def best_value(sums: torch.Tensor, logarithmic: bool) -> torch.Tensor:
-    """The value of the Bayes decision, from weighted sums `[..., D]` of a table; it scales with the weights."""
+    """The value of the Bayes decision, from a table's weighted sums `[..., D]`; it scales with them."""
     if not logarithmic:
         return sums.amax(-1)
     shares = sums / sums.sum(-1, keepdim=True).clamp_min(torch.finfo(sums.dtype).tiny)

@@ -10,15 +10,16 @@ import torch
 from ..core.history import History, Label
 from ..core.outcomes import Layout
 from ..core.seeds import derive, generator
-from ..program.batching import distinct_rows
 from ..program.kernel import Kernel
 from ..program.runner import Program
+from .cells import Cells, middles_of, standardised
 from .population import Population
 
 BINS = 96
 PREDICTIVE_DRAWS = 2**14
 MAX_EXACT_ENTRIES = 2**26
 MAX_EXACT_OUTCOMES = 2**16
+MEMBERS = 6  # draws that stand for each box of outcomes
 RESOLVED = 0.02
 
 
@@ -56,7 +57,7 @@ def tabulate(
     seed: int,
     bins: int | None = None,
 ) -> KernelTable:
-    """The table of `computation`, which must be available after `history`; a stand-in has about `bins` columns."""
+    """The table of an available `computation`; a stand-in has about `bins` columns."""
     maker = _Tabulator(program, population, computation, history, seed, bins or BINS)
     return maker.listed() or maker.binned() or maker.quadrature() or maker.sampled()
 
@@ -88,7 +89,7 @@ class _Tabulator:
 
     @cached_property
     def _draws(self) -> torch.Tensor:
-        count = PREDICTIVE_DRAWS // (8 if self.program.loops else 1)
+        count = PREDICTIVE_DRAWS // (8 if self.program.loops_in(self.computation, self.history) else 1)
         return self._simulate(systematic(self.population.weights, count, self.seed))
 
     def _scores(self, outcomes: torch.Tensor) -> torch.Tensor:
@@ -119,12 +120,22 @@ class _Tabulator:
         return self._normalised(nodes[:, None], masses, widths, defect) if defect < RESOLVED else None
 
     def sampled(self) -> KernelTable:
-        """Predictive draws, equally likely beforehand, with each world's importance ratio."""
-        outcomes, places = distinct_rows(representatives(self._draws, self.bins))
-        scores = self._scores(outcomes).T
-        marginal = (scores + self.population.weights.log()[:, None]).logsumexp(0).clamp_min(-1e300)
-        masses = (scores - marginal + places.bincount().double().log()).softmax(1).nan_to_num_(0.0)
-        return self._normalised(outcomes, masses, None, math.inf)
+        """Boxes of outcomes, each world's chance of a box being estimated from a few predictive draws in it."""
+        draws, weights = self._draws, self.population.weights
+        scaled = standardised(draws)
+        cells = Cells(scaled, self.bins)(scaled)
+        sizes = cells.unique(return_counts=True)[1]
+        shuffled = torch.randperm(
+            len(cells), generator=generator(self.seed, cells.device), device=cells.device
+        )
+        order, starts = shuffled[cells[shuffled].argsort(stable=True)], sizes.cumsum(0) - sizes
+        logs = weights.new_full((len(sizes), len(weights)), -math.inf)
+        for member in range(MEMBERS):
+            scores = self._scores(draws[order[starts + member % sizes]])
+            marginal = (scores + weights.log()).logsumexp(1, True).clamp_min(-1e300)
+            logs = torch.logaddexp(logs, scores - marginal)
+        masses = (logs.T + sizes.double().log()).softmax(1).nan_to_num_(0.0)
+        return self._normalised(middles_of(draws, cells), masses, None, math.inf)
 
     def _normalised(
         self, outcomes: torch.Tensor, masses: torch.Tensor, widths: torch.Tensor | None, defect: float
@@ -180,57 +191,6 @@ def _rule(draws: torch.Tensor, bins: int, seed: int) -> tuple[torch.Tensor, torc
     return nodes, (torch.cat([gaps[:1], gaps]) + torch.cat([gaps, gaps[-1:]])) / 2
 
 
-class Cells:
-    """A partition of space into about `count` boxes that hold equally many of `points [N, d]`."""
-
-    def __init__(self, points: torch.Tensor, count: int) -> None:
-        self.cuts: list[tuple[torch.Tensor, torch.Tensor]] = []
-        cells = torch.zeros(len(points), dtype=torch.long, device=points.device)
-        centred = points - points.mean(0)
-        for level in range(max(0, round(math.log2(count)))):
-            sizes = cells.bincount(minlength=2**level)
-            total = lambda values, cells=cells, level=level: values.new_zeros(
-                2**level, values.shape[1]
-            ).index_add_(0, cells, values)
-            spread = total(centred**2) - total(centred) ** 2 / sizes.clamp_min(1)[:, None]
-            axes = spread.argmax(1)
-            along = points.gather(1, axes[cells, None])[:, 0]
-            order = along.argsort()
-            order = order[cells[order].argsort(stable=True)]
-            middles = along[order[(sizes.cumsum(0) - 1 - sizes // 2).clamp(0, len(points) - 1)]]
-            tops = along[order[(sizes.cumsum(0) - 1).clamp(0, len(points) - 1)]]
-            # A median that is also the maximum would split nothing off.
-            middles = torch.where(middles < tops, middles, middles.nextafter(middles - 1 - middles.abs()))
-            self.cuts.append((axes, middles))
-            cells = 2 * cells + (along > middles[cells])
-
-    def __call__(self, points: torch.Tensor) -> torch.Tensor:
-        """The box of each point. Halving the numbers merges neighbours."""
-        cells = torch.zeros(len(points), dtype=torch.long, device=points.device)
-        for axes, middles in self.cuts:
-            cells = 2 * cells + (points.gather(1, axes[cells, None])[:, 0] > middles[cells])
-        return cells
-
-
-def standardised(points: torch.Tensor) -> torch.Tensor:
-    """Columns with mean 0 and, unless constant, deviation 1."""
-    deviation = points.std(0)
-    return torch.where(deviation > 1e-13 * points.abs().amax(0), (points - points.mean(0)) / deviation, 0.0)
-
-
-def _middles(values: torch.Tensor, cells: torch.Tensor) -> torch.Tensor:
-    """For each occupied cell, in order, its member whose first column is the median."""
-    order = values[:, 0].argsort()
-    order, sizes = order[cells[order].argsort(stable=True)], cells.unique(return_counts=True)[1]
-    return values[order[sizes.cumsum(0) - 1 - sizes // 2]]
-
-
-def representatives(draws: torch.Tensor, count: int) -> torch.Tensor:
-    """About `count` of `draws [N, width]`, one from each of as many equally likely boxes."""
-    scaled = standardised(draws)
-    return _middles(draws, Cells(scaled, count)(scaled))
-
-
 def _binned(layout: Layout, shown: torch.Tensor, weights: torch.Tensor, bins: int) -> KernelTable:
     centre, scale = shown.mean(0), shown.std(0).nan_to_num().clamp_min(1e-300)
     # Float32 keeps a value that was revealed before in one bin, whatever its rounding.
@@ -244,4 +204,4 @@ def _binned(layout: Layout, shown: torch.Tensor, weights: torch.Tensor, bins: in
         nearest = (partition(scaled(outcomes))[:, None] - occupied).abs().argmin(1)
         return probs.T[nearest]
 
-    return KernelTable(layout, _middles(shown, cells), probs, likelihood, reveals=True)
+    return KernelTable(layout, middles_of(shown, cells), probs, likelihood, reveals=True)

@@ -75,6 +75,7 @@ class Cloud:
 class Target:
     """The bridge from the posterior at `history[:start]` (the bare prior if 0) to that at `history`."""
 
+    @torch.inference_mode(False)  # what is made here goes into gradients
     def __init__(self, program: Program, history: History, start: int = 0, bins: int | None = None) -> None:
         self.program, self.history, self.bins = program, history, bins
         before, after = grouped(program, history, 0, start), grouped(program, history, start)
@@ -186,7 +187,7 @@ class Target:
             with torch.inference_mode(False), torch.set_grad_enabled(wanted):
                 leaf = some.clone().requires_grad_() if wanted else some
                 log_prior, scores, other = self._map(
-                    self._key, body, (leaf, their_whole), len(some), self.evaluations
+                    self._key, body, (leaf, their_whole.clone()), len(some), self.evaluations
                 )
                 sums = scores.nan_to_num(1e6 * PENALTY, 1e6 * PENALTY, PENALTY) @ self._counts
                 base, gain = log_prior + sums[:, 0], sums[:, 1]
@@ -209,7 +210,8 @@ class Target:
             reader = Reader(self.chart, position, centred, self.pins)  # type: ignore[arg-type]
             return reader.values, self.program.prior.run(reader.supply, weigh=False)[0]
 
-        return Worlds(*self._map("worlds", body, (free, whole), len(free)), len(free))
+        sites, theta = self._map("worlds", body, (free, whole), len(free))
+        return Worlds(sites, theta, len(free))
 
     def step_scores(self, worlds: Worlds) -> torch.Tensor:
         """The log likelihood of each step in each world, `[steps, N]`, from the full data."""

@@ -1,6 +1,7 @@
 """Runs a function written for one world over many: by `vmap` if it can, branch by branch, or in a loop."""
 
 import functools
+import threading
 import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from ..core.errors import BayesmetaError, ModelError
 from .promotion import ESCAPES, Promotion, unwrapped, varies
+from .rows import distinct_rows
 
 CHUNK_ELEMENTS = 2**21
 MAX_CHUNK = 16_384
@@ -52,19 +54,6 @@ class _Branching(TorchFunctionMode):
                 Promotion.failures += 1
                 raise _Fork(groups)
         return func(*args, **(kwargs or {}))
-
-
-def distinct_rows(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The distinct rows of `[N, width]` in lexicographic order, and the position of each row among them."""
-    groups = torch.zeros(len(rows), dtype=torch.long, device=rows.device)
-    for number, column in enumerate(rows.unbind(1)):  # many times quicker than unique(dim=0)
-        values, codes = column.unique(return_inverse=True)
-        groups = (groups * len(values) + codes).unique(return_inverse=True)[1] if number else codes
-    positions = torch.arange(len(rows), device=rows.device)
-    first = groups.new_zeros(int(groups.max()) + 1).scatter_reduce(
-        0, groups, positions, "amin", include_self=False
-    )
-    return rows[first], groups
 
 
 def _vectorised(body: Callable[..., Any], inputs: tuple[Any, ...], size: int) -> Any:
@@ -127,6 +116,11 @@ class Mapper:
 
     def __init__(self) -> None:
         self.routes: dict[Hashable, int] = {}
+        self._thread = threading.local()
+
+    def looped(self) -> int:
+        """How many large batches this thread has had to loop over."""
+        return getattr(self._thread, "looped", 0)
 
     def map(
         self,
@@ -178,10 +172,13 @@ class Mapper:
         inputs = everything if whole else tree_map(lambda values: values[rows], everything)
         size = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
         route = self.routes.get(key, VECTORISED)
+        # A failed attempt puts the random streams back, so that a seed's draws don't depend on the attempts.
+        streams = [(generator, generator.get_state()) for generator in _generators()]
         if route == VECTORISED and size > FEW:
             result = _vectorised(body, inputs, size)
             if result is not None:
                 return [(rows, result)]
+            _rewind(streams)
         positions = torch.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
         if route != LOOP and size > FEW:
             stream = draws_so_far()
@@ -197,20 +194,29 @@ class Mapper:
                     self.routes[key] = BRANCHING
                     groups = (positions[fork.groups == group] for group in range(int(fork.groups.max()) + 1))
                     return [piece for part in groups for piece in self._run(key, body, everything, part, who)]
+            _rewind(streams)
         results = _looped(body, inputs, size)
         if size > MAX_BRANCHES:
-            self.routes[key] = LOOP
+            self.routes[key], self._thread.looped = LOOP, self.looped() + 1
         if who is not None:
             return [(rows, _joined(torch.stack, results, who))]
         lifted = (tree_map(lambda value: value[None], result) for result in results)
         return list(zip(positions[:, None], lifted, strict=True))
 
 
+def _generators() -> list[torch.Generator]:
+    return [torch.default_generator, *torch.cuda.default_generators]
+
+
+def _rewind(streams: list[tuple[torch.Generator, torch.Tensor]]) -> None:
+    for generator, state in streams:
+        generator.set_state(state)
+
+
 def draws_so_far() -> list[bytes]:
     """A value that changes whenever torch's global streams are drawn from."""
-    generators = [torch.default_generator, *torch.cuda.default_generators]
     with torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
-        return [generator.get_state().numpy().tobytes() for generator in generators]
+        return [generator.get_state().numpy().tobytes() for generator in _generators()]
 
 
 class Guarded:

@@ -137,8 +137,8 @@ class Kernel:
     def _note(self, densities: frozenset[int]) -> None:
         if self.densities not in (None, densities):
             raise ModelError(
-                f"{self.who} returns a continuous draw in some cases and a fixed or discrete value in others, so "
-                "the outcome has no likelihood. Return both parts every time, as in "
+                f"{self.who} returns a continuous draw in some cases and a fixed or discrete value in "
+                "others, so the outcome has no likelihood. Return both parts every time, as in "
                 '`{"seen": flag, "value": pyro.sample("y", ...)}`.'
             )
         self.densities = densities

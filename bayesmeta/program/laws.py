@@ -61,7 +61,7 @@ def dtype_of(law: Any) -> torch.dtype:
 
 def element_support(law: Any) -> Any:
     """The innermost constraint of the support."""
-    support = law.support
+    support = constraints.interval(-math.pi, math.pi) if isinstance(core(law), td.VonMises) else law.support
     while hasattr(support, "base_constraint"):
         support = support.base_constraint
     return support

@@ -71,7 +71,7 @@ def integrate(
         # A world matters in proportion to its likelihood, so errors count against the largest.
         peak = across_worlds(torch.maximum(before, after).detach(), torch.amax).clamp(min=-1e300)
         error = float(unwrapped(((before - peak).exp() - (after - peak).exp()).detach()).abs().max())
-        work = unwrapped(after).numel() * NODES * passes
+        work: float = unwrapped(after).numel() * NODES * passes
         if passes >= MAX_PASSES // 8:
             work = max(work, effort[1 if passes < MAX_PASSES else 2][0])
         if not error > max(accepted for spent, accepted in effort if work >= spent):
@@ -82,7 +82,7 @@ def integrate(
             return after
         if passes >= MAX_PASSES or work > MAX_WORK:
             raise ModelError(
-                f"In {who}, the private noise at {', '.join(map(repr, sites))} could not be integrated out: the "
-                f"likelihood still moves by {error:.0%}. Fold the noise into the distribution of the returned "
-                "draw, as in `dist.Normal(mean, (sd1**2 + sd2**2) ** 0.5)`, or use method='smc'."
+                f"In {who}, the private noise at {', '.join(map(repr, sites))} could not be integrated out: "
+                f"the likelihood still moves by {error:.0%}. Fold the noise into the distribution of the "
+                "returned draw, as in `dist.Normal(mean, (sd1**2 + sd2**2) ** 0.5)`."
             )

@@ -1,5 +1,6 @@
 """The user's prior, run over many worlds: drawn, replayed or enumerated."""
 
+import contextlib
 import functools
 import math
 from typing import Any
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ..core.errors import ModelError
 from ..core.problem import Problem
-from .batching import Mapper
+from .batching import LOOP, Mapper
 from .laws import check_parameters, core, draw, log_density, shape_of, site_log_density
 from .promotion import unwrapped
 from .quantiles import even_uniforms, quantile
@@ -63,7 +64,7 @@ class Prior:
             with only_site_randomness(WHO, draws=True):
                 self.example = as_tensors(WHO, run(WHO, self._function, discover, note))
             self.breadth += sum(leaf.numel() for leaf in tree_leaves(self.example))
-            check_repeatable(WHO, lambda: self.run(lambda name, _: values[name], weigh=False)[0], 4)
+            check_repeatable(WHO, lambda: self._score(values, strict=False), 4)
 
     def run(
         self, supply: Supply, *, weigh: bool = True, strict: bool = False, soft: bool = False
@@ -94,7 +95,7 @@ class Prior:
         return theta, functools.reduce(torch.add, scores)
 
     def _map(self, key: str, body: Any, inputs: tuple[Any, ...], size: int, seed: int = 0) -> Any:
-        with sandbox(seed, self.device), only_site_randomness(WHO, draws=key == "sample"):
+        with sandbox(seed, self.device), torch.no_grad(), only_site_randomness(WHO, draws=key == "sample"):
             return self._mapper.map((WHO, key), WHO, body, inputs, size, self.breadth)
 
     def sample(self, size: int, seed: int, groups: int | None = None) -> Worlds:
@@ -153,6 +154,11 @@ class Prior:
         return self.nudged(self.reference)
 
     @property
+    def loops(self) -> bool:
+        """Whether drawing takes a Python call for each world."""
+        return len(self.reference) > 0 and self._mapper.routes.get((WHO, "sample")) == LOOP
+
+    @property
     def discrete(self) -> bool:
         """Whether every site is discrete."""
         return all(site.discrete for site in self.sites.values())
@@ -180,18 +186,20 @@ class Prior:
             raise ModelError("The prior's obs= sites and factors rule out every world.")
         return Worlds(values, theta, size).take(kept), log_prior[kept].log_softmax(0)
 
+    def _score(self, values: dict[str, torch.Tensor], strict: bool = True) -> tuple[Any, Any, torch.Tensor]:
+        """In one world: Θ, the log density of its sites, and the log weight of the rest."""
+        scores = [torch.zeros(())]
+
+        def supply(name: str, law: Any) -> torch.Tensor:
+            with contextlib.suppress(NotImplementedError):  # a law with no density can still be drawn from
+                scores.append(site_log_density(law, values[name]))
+            return values[name]
+
+        theta, log_weight = self.run(supply, strict=strict)
+        return theta, sum(scores), log_weight
+
     def _scored(self, values: dict[str, torch.Tensor], size: int) -> tuple[Any, torch.Tensor, torch.Tensor]:
-        def body(given: dict[str, torch.Tensor]) -> Any:
-            scores = [torch.zeros(())]
-
-            def supply(name: str, law: Any) -> torch.Tensor:
-                scores.append(site_log_density(law, given[name]))
-                return given[name]
-
-            theta, log_weight = self.run(supply, strict=True)
-            return theta, sum(scores), log_weight
-
-        return self._map("score", body, (values,), size)
+        return self._map("score", self._score, (values,), size)
 
     def _extended(
         self, values: dict[str, torch.Tensor], size: int, name: str, limit: int
@@ -241,6 +249,6 @@ def _observed_score(msg: Any, strict: bool, soft: bool) -> torch.Tensor:
 
 def _changing(name: str) -> ModelError:
     return ModelError(
-        f"The prior's site {name!r} is missing, or has another shape or type, in some worlds. Draw every site in every "
-        "world, and choose among them afterwards, as in `torch.where(flag, a, b)`."
+        f"The prior's site {name!r} is missing, or has another shape or type, in some worlds. Draw every "
+        "site in every world, and choose among them afterwards, as in `torch.where(flag, a, b)`."
     )

@@ -3,40 +3,47 @@
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ..core.errors import LimitError, ModelError
-from ..core.history import History, Label, label
+from ..core.history import History, Label
 from ..core.outcomes import Layout
 from ..core.problem import Problem
-from .batching import LOOP, Guarded, Mapper, Piece, UserCodeRaised, distinct_rows
+from .batching import LOOP, VECTORISED, Guarded, Mapper
+from .functions import Functions
+from .inspection import inspect
 from .kernel import LOOSE, Kernel, NeedsIntegral, NotFinite, Scoring
-from .laws import site_log_density
+from .listing import merged
 from .noise import NODES
 from .prior import Prior
-from .promotion import Promotion
+from .rows import distinct_rows
 from .sandbox import sandbox
-from .sites import Site, as_tensors, check_repeatable, only_site_randomness, run
+from .sites import Site, only_site_randomness, run
 from .supports import example
 from .worlds import Worlds
 
 RECENT_KERNELS = 256
-PROBE_WORLDS = 32
 MAX_TABLE_ENTRIES, MAX_SCORED = 2**25, 2**30
 _EMPTY = History()
 
 
 class Program:
-    """A problem's prior, kernels and stakes over many worlds at once, in float64 on one device. Thread-safe."""
+    """A problem's prior, kernels and stakes over many worlds at once, in float64 on one device.
+
+    Thread-safe. `utilities`, `apply` and `target_classes` are those of `Functions`.
+    """
 
     def __init__(self, problem: Problem, device: torch.device | str = "cpu") -> None:
         self.problem, self.device = problem, torch.device(device)
         self.mapper = Mapper()
         self.prior = Prior(problem, self.device, self.mapper)
+        functions = Functions(problem, self.prior, self.mapper)
+        self.utilities, self.apply = functions.utilities, functions.apply
+        self.target_classes = functions.target_classes
         self._kernels: OrderedDict[Hashable, Kernel] = OrderedDict()
         self._checked: set[Hashable] = set()
         if callable(problem.cost):
@@ -56,8 +63,15 @@ class Program:
 
     @property
     def loops(self) -> bool:
-        """Whether some function has been found to need a Python loop over worlds."""
+        """Whether some function has so far been found to need a Python loop over worlds."""
         return LOOP in list(self.mapper.routes.values())
+
+    def loops_in(self, computation: Label, history: History) -> bool:
+        """Whether simulating `computation` takes a Python call for each world."""
+        if ("simulate", computation) not in self.mapper.routes:
+            with suppress(ModelError):  # any real fault comes up again on the caller's own worlds
+                self.simulate(self.prior.reference, computation, history, 0)
+        return self.mapper.routes.setdefault(("simulate", computation), VECTORISED) == LOOP
 
     def sample(self, size: int, seed: int) -> Worlds:
         """Independent worlds from the prior, before its `obs=` sites and factors."""
@@ -79,59 +93,13 @@ class Program:
         if kernel is None:
             kernel = Kernel(self.problem, computation, history if reads else _EMPTY)
             with sandbox(0, self.device):
-                self._probe(kernel)
+                first = computation not in self._checked
+                inspect(kernel, self.prior, first * (6 if len(self._checked) < 8 else 2))
+                self._checked.add(computation)
                 self._kernels[key] = kernel
                 if reads and len(self._kernels) > RECENT_KERNELS:
                     self._kernels.popitem(last=False)
         return kernel
-
-    def _probe(self, kernel: Kernel) -> None:
-        """Learn a kernel's layout, and refuse it early if it has no likelihood."""
-        world = Guarded(self.prior.example)
-        try:
-            steered = self._look(kernel, world)
-        except UserCodeRaised:
-            if not kernel.history:
-                raise
-            steered = True  # the history may rule this world out
-        else:
-            if kernel.who not in self._checked:
-                check_repeatable(
-                    kernel.who, lambda: _fingerprint(kernel, world), 6 if len(self._checked) < 8 else 2
-                )
-                self._checked.add(kernel.who)
-        if not steered:
-            return
-        failures: list[UserCodeRaised] = []
-        for row in range(len(self.prior.reference)):
-            other = Guarded(tree_map(lambda values, row=row: values[row], self.prior.reference.theta))
-            try:
-                self._look(kernel, other)
-            except UserCodeRaised as error:
-                failures.append(error)
-            if row + 1 - len(failures) >= (4 if kernel.history else PROBE_WORLDS):
-                return
-        if not hasattr(kernel, "layout"):
-            raise failures[0]
-
-    @staticmethod
-    def _look(kernel: Kernel, world: Guarded) -> bool:
-        """Run a kernel once; say whether other worlds might take another path through it."""
-        steered = []
-
-        def supply(name: str, law: Any) -> torch.Tensor:
-            escapes = Promotion.escapes
-            value = example(law)
-            Promotion.escapes = escapes
-            steered.append(name)
-            return value
-
-        before = Promotion.escapes
-        kernel.outcome(world, supply)
-        escaped = Promotion.escapes != before
-        if kernel.shortcut(world) is None:
-            kernel.plan(world, {})
-        return escaped
 
     def layout(self, computation: Label, history: History) -> Layout:
         """The form of the computation's outcomes."""
@@ -140,6 +108,7 @@ class Program:
     def _over(self, kernel: Kernel, task: str, body: Any, worlds: Worlds, breadth: int, seed: int = 0) -> Any:
         with (
             sandbox(seed, self.device),
+            torch.no_grad(),
             only_site_randomness(kernel.who, task == "simulate" or kernel.noisy or kernel.forks),
         ):
             key, guarded = (task, kernel.computation), lambda theta: body(Guarded(theta))
@@ -212,9 +181,9 @@ class Program:
         breadth = len(outcomes) * kernel.breadth * max(kernel.layout.width, 1)
         if len(worlds) * len(outcomes) * kernel.breadth > MAX_SCORED and kernel.breadth > NODES:
             raise LimitError(
-                f"Summing the {kernel.breadth:,} values of the private noise in {kernel.who} over {len(worlds):,} "
-                f"worlds is past the limit of {MAX_SCORED:,} terms. Draw the outcome from one distribution, "
-                "such as a Binomial for a sum of flips."
+                f"Summing the {kernel.breadth:,} values of the private noise in {kernel.who} over "
+                f"{len(worlds):,} worlds is past the limit of {MAX_SCORED:,} terms. Draw the outcome from "
+                "one distribution, such as a Binomial for a sum of flips."
             )
         scores = self._over(kernel, "score", body, worlds, breadth).T
         if how.strict and not (scores < math.inf).all():
@@ -271,166 +240,6 @@ class Program:
                 outcomes = distinct_rows(integral.outcomes)[0]
                 probs = self.scores(kernel, given, outcomes, Scoring()).T.exp()
                 return (outcomes, probs / probs.sum(1, True)) if probs.sum(1).min() > 0.999 else None
-            return _merged(kernel, pieces, len(given), limit)
+            return merged(kernel, pieces, len(given), limit)
 
         return self._on_possible(kernel, worlds, compute)[0]
-
-    def _plain(
-        self, key: Hashable, who: str, body: Callable[[Guarded], Any], worlds: Worlds, breadth: int
-    ) -> Any:
-        """Map a function that may not draw."""
-        guarded = lambda theta: run(who, lambda: body(Guarded(theta)))
-        with sandbox(0, self.device), only_site_randomness(who, draws=False):
-            if key not in self._checked:
-                first = tree_map(lambda values: values[0], worlds.theta)
-                check_repeatable(who, lambda: guarded(first), 2 if breadth > 64 else 6)
-                self._checked.add(key)
-            return self.mapper.map(key, who, guarded, (worlds.theta,), len(worlds), breadth)
-
-    def utilities(self, worlds: Worlds, decisions: Sequence[Label]) -> torch.Tensor:
-        """The utility, or minus the loss, of each decision in each world, `[N, D]`."""
-        problem: Any = self.problem
-        name = "utilities" if problem.utilities else "utility" if problem.utility else "loss"
-        function = getattr(problem, name)
-
-        def body(world: Guarded) -> torch.Tensor:
-            if name == "utilities":
-                return _numbers("utilities(theta)", function(world.theta()), len(problem.decisions))
-            values = [function(world.theta(), decision) for decision in decisions]
-            return torch.stack(
-                [_numbers((name, d), value) for d, value in zip(decisions, values, strict=True)]
-            )
-
-        table = self._plain(name, f"the {name}", body, worlds, len(decisions))
-        if name == "utilities" and tuple(decisions) != problem.decisions:
-            places = {decision: place for place, decision in enumerate(problem.decisions)}
-            table = table[:, [places[decision] for decision in decisions]]
-        if not table.isfinite().all():
-            row, column = (~table.isfinite()).nonzero()[0].tolist()
-            raise ModelError(
-                f"The {name} of decision {decisions[column]!r} is {float(table[row, column])} in some worlds. "
-                "It must be finite: use a large penalty in place of an infinite one."
-            )
-        return -table if name == "loss" else table.contiguous()
-
-    def apply(self, function: Callable[[Any], Any], worlds: Worlds) -> Any:
-        """`function(theta)` in each world: a pytree of tensors with a leading dimension N."""
-        body = lambda world: as_tensors("the target", function(world.theta()))
-        result = self._plain(
-            ("target", getattr(function, "__code__", id(function))), "the target", body, worlds, 1
-        )
-        if any(leaf.isnan().any() for leaf in tree_leaves(result)):
-            raise ModelError("The target is NaN in some worlds.")
-        return result
-
-    def continuous_columns(self, function: Callable[[Any], Any], worlds: Worlds) -> torch.Tensor:
-        """Which numbers in `function(theta)`, flattened, vary continuously with the world."""
-        few = worlds.take(
-            torch.linspace(0, len(worlds) - 1, min(len(worlds), 256), device=self.device).long()
-        )
-        here = columns(self.apply(function, few))
-        if self.prior.discrete or (here % 1 == 0).all():
-            return torch.zeros_like(here[0], dtype=torch.bool)
-        here, there = (
-            columns(self.apply(function, w))
-            for w in (self.replay(few.sites, len(few)), self.prior.nudged(few))
-        )
-        return (here != there).any(0) & (here % 1 != 0).any(0)
-
-    def target_classes(
-        self, function: Callable[[Any], Any], worlds: Worlds
-    ) -> tuple[list[Label], torch.Tensor]:
-        """The distinct values of a discrete `function(theta)`, sorted, and each world's position in them."""
-        result = self.apply(function, worlds)
-        values = columns(result)
-        if (values % 1 != 0).any() and self.continuous_columns(function, worlds).any():
-            raise ModelError(
-                "The target is continuous, but this loss needs a discrete one. Bin it, as in `theta > 0` or "
-                "`torch.bucketize(theta, edges)`."
-            )
-        distinct, classes = distinct_rows(rounded(values))
-        first = classes.new_zeros(len(distinct)).scatter(
-            0, classes, torch.arange(len(worlds), device=self.device)
-        )
-        chosen = tree_map(
-            lambda leaf: (rounded(leaf[first]) if leaf.is_floating_point() else leaf[first]).cpu(), result
-        )
-        picks = (tree_map_only(torch.Tensor, lambda leaf, k=k: leaf[k], chosen) for k in range(len(distinct)))  # type: ignore[misc]
-        return [_as_label(pick) for pick in picks], classes
-
-
-def _as_label(value: Any) -> Label:
-    if isinstance(value, dict):
-        return tuple((name, _as_label(part)) for name, part in value.items())
-    return tuple(map(_as_label, value)) if isinstance(value, tuple | list) else label(value)
-
-
-def columns(values: Any) -> torch.Tensor:
-    """A pytree of tensors with a leading dimension N, as one float64 matrix `[N, width]`."""
-    return torch.cat([leaf.reshape(len(leaf), -1).double() for leaf in tree_leaves(values)], 1)
-
-
-def rounded(values: torch.Tensor) -> torch.Tensor:
-    """`values` to 13 significant digits and 13 decimals, so that 0.1 + 0.2 and 0.3 count as one."""
-    scale = 10 ** (12 - values.abs().log10().floor()).clamp(0, 13)
-    return (values * scale).round() / scale + 0.0
-
-
-def _fingerprint(kernel: Kernel, world: Guarded) -> list[torch.Tensor]:
-    scores = []
-
-    def supply(name: str, law: Any) -> torch.Tensor:
-        scores.append(site_log_density(law, example(law)))
-        return example(law)
-
-    return [kernel.outcome(world, supply), *scores]
-
-
-def _numbers(who: Any, value: Any, count: int | None = None) -> torch.Tensor:
-    """A stake as one float64 number, or a vector of `count`."""
-    shape = () if count is None else (count,)
-    if isinstance(value, torch.Tensor) and value.shape == shape:
-        return value.double()
-    who = who if isinstance(who, str) else f"{who[0]}(theta, {who[1]!r})"
-    tensor = as_tensors(who, value)
-    if isinstance(tensor, list | tuple) and tensor and all(getattr(t, "shape", None) == () for t in tensor):
-        tensor = torch.stack([item.double() for item in tensor])
-    if not isinstance(tensor, torch.Tensor) or (
-        tensor.numel() != 1 if count is None else tensor.shape != shape
-    ):
-        wanted = "one number" if count is None else f"one number for each of the {count} decisions"
-        raise ModelError(f"{who} must return {wanted}, not shape {tuple(getattr(tensor, 'shape', ()))}.")
-    return tensor.double().reshape(shape)
-
-
-def _merged(
-    kernel: Kernel, pieces: list[Piece], size: int, limit: int
-) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """One table from groups of worlds that each list their outcomes `[n, G, width]` and log probabilities."""
-    lists, probs = [], [scores.exp() for _, (_, scores) in pieces]
-    if not all(part.isfinite().all() for part in probs):
-        raise ModelError(f"{kernel.who} gives its outcomes probabilities that are NaN in some worlds.")
-    for (_, (outcomes, _)), chances in zip(pieces, probs, strict=True):
-        if outcomes.stride(0) == 0 and not kernel.computed:
-            lists.append(outcomes[:1])
-        else:  # an impossible combination of draws may compute anything
-            likeliest = outcomes[torch.arange(len(outcomes), device=outcomes.device), chances.argmax(1)]
-            lists.append(
-                torch.where(chances[..., None] > 0, outcomes, likeliest[:, None])
-                if kernel.computed
-                else outcomes
-            )
-    listed = torch.cat([outcomes.flatten(0, 1) for outcomes in lists])
-    if not listed.isfinite().all():
-        raise ModelError(f"{kernel.who} returns NaN or an infinite value in some worlds.")
-    distinct, places = distinct_rows(rounded(listed) if kernel.computed else listed)
-    if len(distinct) > limit:
-        return None
-    if len(pieces) == 1 and len(lists[0]) == 1 and torch.equal(distinct, listed):
-        return distinct, probs[0].contiguous()
-    table = listed.new_zeros(size, len(distinct))
-    groups = places.split([outcomes.shape[0] * outcomes.shape[1] for outcomes in lists])
-    for (rows, _), outcomes, chances, group in zip(pieces, lists, probs, groups, strict=True):
-        index = group.reshape(outcomes.shape[:2]).expand_as(chances)
-        table[rows] = chances.new_zeros(len(chances), len(distinct)).scatter_add(1, index, chances)
-    return distinct, table

@@ -22,6 +22,7 @@ _VALIDATED = (pyro.distributions, pyro.infer, pyro.poutine)
 _CPU = torch.device("cpu")
 # NumPy's own generator takes long to save and restore, so this one, with two words of state, stands in.
 _stand_in = np.random.PCG64(0)
+_numpy: Any = np.random  # its type stubs leave out the calls that swap generators
 _devices: list[torch.device] = []
 
 
@@ -42,7 +43,7 @@ def seeded(seed: int, device: torch.device = _CPU) -> Iterator[None]:
         torch_states = [generator.get_state() for generator in generators]
         python_state = random.getstate()
         numpy_state: Any = np.random.get_state(legacy=False)
-        numpy_bits = np.random.get_bit_generator()
+        numpy_bits = _numpy.get_bit_generator()
         try:
             for generator in generators:
                 generator.manual_seed(seed)
@@ -50,13 +51,13 @@ def seeded(seed: int, device: torch.device = _CPU) -> Iterator[None]:
             words = {"state": derive(seed, "numpy") << 64 | seed, "inc": 2 * seed + 1}
             fresh: Any = {"bit_generator": "PCG64", "state": words, "has_uint32": 0, "uinteger": 0}
             _stand_in.state = fresh
-            np.random.set_bit_generator(_stand_in)
+            _numpy.set_bit_generator(_stand_in)
             yield
         finally:
             for generator, state in zip(generators, torch_states, strict=True):
                 generator.set_state(state)
             random.setstate(python_state)
-            np.random.set_bit_generator(numpy_bits)
+            _numpy.set_bit_generator(numpy_bits)
             if numpy_state["has_gauss"] or numpy_bits is _stand_in:  # swapping drops a cached Normal draw
                 np.random.set_state(numpy_state)
 
@@ -67,7 +68,7 @@ def foreign_streams() -> Any:
 
 
 def draws_by_itself(function: Callable[[], Any]) -> bool:
-    """Whether `function` draws from a global stream: they move alike each time it runs, and rest otherwise."""
+    """Whether `function` draws from a global stream: they move alike when it runs, and not otherwise."""
 
     def streams_after(call: Callable[[], Any]) -> Any:
         with seeded(0):
@@ -99,7 +100,10 @@ def sandbox(seed: int, device: torch.device) -> Iterator[None]:
                 module.enable_validation(False)
             runtime._PYRO_STACK.clear()
             runtime._DIM_ALLOCATOR._stack = []
-            with promotion:
+            with (
+                torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(),
+                promotion,
+            ):
                 yield
         finally:
             _devices.pop()

@@ -51,8 +51,8 @@ class _Sites(Messenger):
         name, law = msg["name"], msg["fn"]
         if self.supply is None:
             raise ModelError(
-                f"{self.who} has the sample site {name!r}, but must be a plain function. Draw it in the prior "
-                "and return it as part of Θ, or return the expected value."
+                f"{self.who} has the sample site {name!r}, but must be a plain function. Draw it in the "
+                "prior and return it as part of Θ, or return the expected value."
             )
         if name in self.names:
             raise ModelError(f"{self.who} has two sample sites named {name!r}. Give each its own name.")

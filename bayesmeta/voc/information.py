@@ -11,11 +11,12 @@ from torch.special import entr
 from ..core.estimates import Estimate
 from ..core.history import History, Label
 from ..core.seeds import derive
+from ..inference.cells import standardised
 from ..inference.population import Population, Posterior
 from ..inference.stakes import Stakes, one_hot
-from ..inference.tables import KernelTable, standardised
-from ..program.batching import distinct_rows
-from ..program.runner import Program, columns, rounded
+from ..inference.tables import KernelTable
+from ..program.rows import columns, distinct_rows, rounded
+from ..program.runner import Program
 from . import neighbours
 from .nested import nested_information
 from .payoffs import WORLDS_PER_CELL, Payoffs, by_quadrature
@@ -31,7 +32,7 @@ def sampled_information(
     target: Callable[[Any], Any] | None,
     seed: int,
 ) -> dict[Label, Estimate]:
-    """I(Z; Y | H) in nats, where Z is `target(theta)` or all of Θ. A continuous reveal of Z gives infinity."""
+    """I(Z; Y | H) in nats, where Z is `target(theta)` or all of Θ. A continuous reveal gives infinity."""
 
     def measure(population: Population, some: Sequence[Label], seed: int) -> dict[Hashable, Replicated]:
         gauge = _Gauge(program, population, history, target, deep=len(some) <= DEEP_FITS)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from ..core.seeds import generator
+from ..inference.cells import standardised
 from ..inference.mixture import uniform
 from ..inference.population import Population
-from ..inference.tables import standardised
 from .replicates import Replicated, Replicator
 
 POINTS = 2**15
@@ -18,7 +18,7 @@ MAX_DIMENSIONS = 3
 
 
 def subsample(population: Population, distinct: torch.Tensor) -> torch.Tensor:
-    """Rows, equally many from each island, without the repeats in `distinct [N]` that rejected moves leave."""
+    """Rows, equally many from each island, without the repeats in `distinct [N]` of rejected moves."""
     groups = distinct.unique(return_inverse=True)[1]
     rows = torch.arange(len(groups), device=groups.device)
     first = torch.zeros_like(rows).scatter_reduce(0, groups, rows, "amin", include_self=False)[groups] == rows

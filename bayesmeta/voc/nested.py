@@ -43,7 +43,9 @@ def _blocks(
     worlds, weights, size = population.worlds, population.weights, len(population.worlds)
     device = weights.device
     if population.exact:
-        count = max(64, min(8192, EXACT_ENTRIES // size)) // (16 if program.loops else 1)
+        count = max(64, min(8192, EXACT_ENTRIES // size)) // (
+            16 if program.loops_in(computation, history) else 1
+        )
         for island in range(ISLANDS):
             sources = worlds.take(systematic(weights, count, derive(seed, island)))
             outcomes = program.simulate(sources, computation, history, derive(seed, island, "outcomes"))
@@ -125,7 +127,7 @@ def _divergence(joint: torch.Tensor, weights: torch.Tensor) -> float:
 def nested_information(
     program: Program, population: Population, computation: Label, history: History, seed: int
 ) -> tuple[Replicated, bool]:
-    """The mean divergence of the posterior from the prior, and whether each outcome left enough effective worlds to trust it."""
+    """The posterior's mean divergence from the prior, and whether the inner worlds were enough."""
     values, effective = [], []
     for block in _blocks(program, population, computation, history, seed, None):
         halves = _halved(block, population)

@@ -8,11 +8,12 @@ import torch
 
 from ..core.history import History, Label
 from ..core.seeds import derive
+from ..inference.cells import Cells
 from ..inference.population import Population
 from ..inference.stakes import Stakes, best_value
-from ..inference.tables import Cells, KernelTable
-from ..program.batching import distinct_rows
-from ..program.runner import Program, rounded
+from ..inference.tables import KernelTable
+from ..program.rows import distinct_rows, rounded
+from ..program.runner import Program
 from .regression import cross_fitted, principal
 from .replicates import Replicated, Replicator
 
@@ -24,8 +25,8 @@ class Payoffs:
     """Stakes on a population.
 
     Attributes:
-        table: `[N, D]`. Utilities are taken relative to the leading decision's in the same world, which changes
-            no value of information and keeps small differences between large numbers.
+        table: `[N, D]`. Utilities are taken relative to the leading decision's in the same world, which
+            changes no value of information and keeps small differences between large numbers.
         before: Replicates of the value of deciding now.
     """
 
@@ -62,7 +63,7 @@ class Payoffs:
     def after(
         self, computation: Label | None, outcomes: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor | float]:
-        """The table `[N, D]` of all decisions open after any of `outcomes`, and -inf `[Y, D]` where one is not."""
+        """The table `[N, D]` of decisions open after any of `outcomes`, and `[Y, D]` with -inf where shut."""
         if computation is None or not self.changing:
             return self.table, 0.0
         layout, problem = self.program.layout(computation, self.history), self.program.problem
@@ -107,7 +108,7 @@ class Payoffs:
         return found if kernel.exact else by_quadrature(found, kernel, parts)
 
     def of_groups(self, values: torch.Tensor, computation: Label | None = None, seed: int = 0) -> Replicated:
-        """The value of learning `values [N, width]`, which take the same value in many worlds or are exact."""
+        """The value of learning `values [N, width]`, by grouping the worlds that share them."""
         distinct, cells = distinct_rows(rounded(values))
         crowded = self.population.exact or len(distinct) * WORLDS_PER_CELL <= len(values)
         if not crowded and not (self.changing and computation is not None):

@@ -3,7 +3,7 @@
 import torch
 
 from ..core.seeds import generator
-from ..inference.tables import standardised
+from ..inference.cells import standardised
 
 ROWS = 8192
 MAX_PAIRED = 20
@@ -20,7 +20,7 @@ def principal(values: torch.Tensor, count: int) -> torch.Tensor:
 def cross_fitted(
     inputs: torch.Tensor, outputs: torch.Tensor, weights: torch.Tensor, seed: int, deep: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Two predictions of `outputs [N, D]` from `inputs [N, d]`: by the other half's fit, and by the row's own.
+    """Two predictions of `outputs [N, D]` from `inputs [N, d]`: by the other half's fit, and the row's own.
 
     The fit is the best, on the half left out, of a linear model, additive splines and pairwise products. With
     `deep`, a small network then fits what is left.

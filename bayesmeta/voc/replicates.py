@@ -95,7 +95,7 @@ class Replicated:
 
     @cached_property
     def estimate(self) -> Estimate:
-        """The value less its bias, which a half-sample has twice over. As it is a guess, it joins the error."""
+        """The value less its bias, which a half-sample has twice over. That guess joins the error."""
         whole, *halves = self.values.tolist()
         if self.exact or math.isinf(whole):
             return Estimate(whole if self.signed else max(whole, 0.0), exact=self.exact)
@@ -133,7 +133,9 @@ def refined(
     pilot = max(1024, int(min(MAX_ENTRIES / width, 2 * WORK / width / len(keys))))
     if not population.exact and len(population.worlds) > 2 * pilot:
         population = posterior.population(pilot, derive(seed, "pilot"))
+    looped = program.mapper.looped()
     found = measure(population, keys, derive(seed, 0))
+    slow = program.mapper.looped() != looped or (not population.exact and program.prior.loops)
     for stage in range(1, 3):
         open_ = {key: result for key, result in found.items() if 0 < result.estimate.stderr < math.inf}
         if population.exact or not open_:
@@ -149,7 +151,7 @@ def refined(
         widths = [result.width for result in again.values()]
         limits = (
             max(needed, 2 * size, *(result.least for result in again.values())),
-            MAX_WORLDS_IN_A_LOOP if program.loops else MAX_WORLDS,
+            MAX_WORLDS_IN_A_LOOP if slow else MAX_WORLDS,
             getattr(posterior, "affordable", math.inf),
             min(MAX_ENTRIES / max(widths), 2 * MAX_ENTRIES / program.prior.breadth, WORK / sum(widths)),
         )

@@ -10,7 +10,8 @@ from ..core.seeds import derive
 from ..inference.population import Population, Posterior
 from ..inference.stakes import Stakes
 from ..inference.tables import KernelTable, faithful_table, tabulate
-from ..program.runner import Program, columns
+from ..program.rows import columns
+from ..program.runner import Program
 from .nested import NESTED_WORLDS, nested_value
 from .payoffs import Payoffs
 from .replicates import Replicated, chosen_fairly, refined
