@@ -34,9 +34,13 @@ class Instance:
         self.edges, self.goals, self.calls = edges, goals, []
         self.states = [Opaque(number) for number in range(len(shares))]
         self.to_go = [0.0 if number in goals else math.inf for number in range(len(shares))]
-        for _ in shares:
+        self.out, earlier = [[] for _ in shares], None
+        while self.to_go != earlier:
+            earlier = self.to_go[:]
             for tail, head, cost in edges:
                 self.to_go[tail] = min(self.to_go[tail], cost + self.to_go[head])
+        for tail, head, cost in edges:
+            self.out[tail].append((self.states[head], cost))
         self.h = [
             share * left if left < math.inf or share == 1 else 9 * share
             for share, left in zip(shares, self.to_go, strict=True)
@@ -44,7 +48,7 @@ class Instance:
 
     def successors(self, state):
         self.calls.append(state)
-        return ((self.states[head], cost) for tail, head, cost in self.edges if tail == state.number)
+        return iter(self.out[state.number])
 
     def search(self, objective, **options):
         self.calls = []
@@ -110,6 +114,18 @@ def test_a_heuristic_that_may_overestimate_never_certifies(rule, instance):
     assert result.reason == ("exhausted" if instance.to_go[0] < math.inf else "unreachable")
     if isinstance(rule, search.GraphVOC):
         assert result.path_cost == pytest.approx(instance.to_go[0])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_beam_keeps_the_guarantees(seed):
+    # Large sparse graphs branch like trees, which the small ones above never do.
+    rng, size = random.Random(seed), 3000
+    edges = [(tail, rng.randrange(size), rng.choice([0, 0.1, 1, 3, 7])) for tail in [*range(size)] * 3]
+    instance = Instance(edges, {size - 1}, [rng.choice([0, 1, rng.random()]) for _ in range(size)])
+    for objective in (bm.Budget(150), bm.Budget(600), bm.Price(0.001), bm.Budget(1e6)):
+        result = instance.search(objective, admissible=True)
+        assert result.lower_bound - 1e-9 <= instance.to_go[0] <= result.path_cost + 1e-9
+    assert result.certified and result.path_cost == pytest.approx(instance.to_go[0])
 
 
 @every_rule

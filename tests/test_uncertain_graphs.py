@@ -145,3 +145,8 @@ def test_a_bad_graph_is_refused(edges, options, message):
 def test_a_problem_without_g_and_h_is_refused():
     with pytest.raises(bm.ArgumentError, match="frontier"):
         policies.AStar()(bm.infer(problems.bernoulli_arms(2)), bm.Budget(3))
+
+
+def test_too_many_worlds_are_refused():
+    with pytest.raises(bm.LimitError, match="131,072"):
+        problems.uncertain_lattice(4, 5)

@@ -17,6 +17,7 @@ from ..core.history import History, Label, label
 from ..core.problem import Problem
 
 MAX_EDGES = 200
+MAX_WORLDS = 2**17  # they are enumerated, since particles can't follow many exact reveals
 GIVE_UP = "give up"
 MISSING = -1.0  # how an expansion shows a missing edge, as outcomes must be finite
 
@@ -138,8 +139,13 @@ def uncertain_graph(
     if not isinstance(edges, Mapping) or not all(type(edge) is tuple and len(edge) == 2 for edge in edges):
         raise ArgumentError(f"edges must map (tail, head) pairs to costs, not {arguments.brief(edges)}.")
     if len(edges) > MAX_EDGES:
-        raise LimitError(f"{len(edges):,} edges are past the limit of {MAX_EDGES}. search.graph has none.")
+        raise LimitError(f"{len(edges):,} edges are past the limit of {MAX_EDGES}. Use search.graph.")
     laws = {label(edge): _law(edge, costs) for edge, costs in edges.items()}
+    if math.prod(map(len, laws.values())) > MAX_WORLDS:
+        raise LimitError(
+            f"The edges' costs combine in more than the limit of {MAX_WORLDS:,} ways. Make fewer of them "
+            "uncertain, or use search.graph."
+        )
     start, goal = label(start), label(goal)
     for name, node in (("start", start), ("goal", goal)):
         if not any(node in edge for edge in laws):
@@ -170,7 +176,7 @@ def uncertain_lattice(
 def _law(edge: Edge, costs: Any) -> dict[float, float]:
     """The probability of each cost that the edge can have."""
     if not isinstance(costs, Mapping):
-        values = list(costs) if isinstance(costs, Iterable) and getattr(costs, "ndim", 1) else [costs]
+        values = list(costs) if isinstance(costs, Iterable) and getattr(costs, "ndim", None) != 0 else [costs]
         values = [arguments.real(f"A cost of edge {edge!r}", value) for value in values]
         costs = {value: values.count(value) / len(values) for value in values}
     law = {

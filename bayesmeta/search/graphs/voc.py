@@ -19,6 +19,7 @@ SWEEP_SHARE = 0.92  # the rest tightens what the sweep found
 PROBE_RATE, TIGHTEN_RATE = 0.7, 0.02
 TRIAL_RATIO = 16  # a beam is tried first with this much less, in case the instance is easy
 LEAST_TRIAL = 2000
+FIRST_BEAM_SHARE = 0.25  # of the expected path cost, the most that a priced search stakes on its first beam
 
 
 def spend_budget(graph: Explored, belief: WeightBelief, admissible: bool) -> None:
@@ -44,7 +45,8 @@ def spend_while_it_pays(graph: Explored, belief: WeightBelief, price: float) -> 
     """
     branching = _branches_before_solving(graph, belief)
     if branching:
-        beam(graph, belief, graph.spent + LEAST_TRIAL)
+        worth = FIRST_BEAM_SHARE * belief.median * graph.h[0] / price
+        beam(graph, belief, graph.spent + int(min(LEAST_TRIAL, worth)))
         scout(graph, RIM_WEIGHT * belief.median, yield_on_trees=False)
     if graph.goal < 0:
         return
