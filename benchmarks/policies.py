@@ -76,9 +76,9 @@ def with_error(values):
 
 def measure(case, wanted, episodes, seed):
     """Print one case's table, and return its episodes."""
-    policies = baselines(case, wanted)
-    if wanted("Dynamic"):
-        policies["Dynamic"] = bm.policies.Dynamic(method="rollout" if case.solved else "auto")
+    # The first policy's time includes inference and drawing the worlds, so that falls on ours.
+    ours = {"Dynamic": bm.policies.Dynamic(method="rollout" if case.solved else "auto")}
+    policies = (ours if wanted("Dynamic") else {}) | baselines(case, wanted)
     solution = bm.solve(case.problem, case.objective) if case.solved else None
     episodes = episodes or case.episodes
     runs = [evaluate(case, policies, episodes, seed, solution)] if policies else []

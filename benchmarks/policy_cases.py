@@ -95,7 +95,7 @@ def goal_graphs(data):
 def models(data):
     baselines = PRICED | {"VOCPerCost": PLAIN}
     objective, history = bm.Price(1.0, budget=20), eight_models.history
-    yield Case("eight models, price 1", eight_models.problem, objective, baselines, 1_024, 2_000, history)
+    yield Case("eight models, price 1", eight_models.problem, objective, baselines, 1_024, 8_000, history)
 
 
 def process(data):

@@ -74,7 +74,7 @@ def _perfect(state: State, seed: int) -> Tensor:
     beliefs = state.beliefs
     if isinstance(beliefs, ProductBeliefs):
         draws = beliefs.sample_utilities(FEWEST_DRAWS, seed)
-        return (draws.amax(-1) - draws.take_along_dim(state.leaders()[:, None, None], -1)[..., 0]).mean(-1)
+        return (draws.amax(-1) - draws.take_along_dim(state.leaders[:, None, None], -1)[..., 0]).mean(-1)
     if state.fixed_decisions:
         return state.headroom()
     best = state.best()  # first, as it may add decisions
