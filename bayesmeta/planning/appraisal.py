@@ -3,18 +3,16 @@
 import math
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from ..core.estimates import Estimate
 from ..core.objectives import Certificate
 from ..core.seeds import derive
 from ..inference.batched.state import State
-from .race import PRECISION, Race
+from .race import OVERRULE, PRECISION, Race, moved_with
 from .rollouts import GROUPS, STEP_OVERHEAD, error
 from .scripts import find_scripts
 
-FINALISTS = 2
 MIN_CONTENDERS = 4
 
 
@@ -36,7 +34,10 @@ def appraised(race: Race, root: State, seed: int) -> dict[int, Estimate]:
     means, alive, played = race.run(root, root.ids.new_zeros(len(scripts)), scripts, (0.3, 0.15, 0.15), seed)
     ranked = sorted(range(len(scripts)), key=lambda n: (bool(alive[n]), float(means[n].mean())), reverse=True)
     champions = {scripts[n][0]: n for n in reversed(ranked)}  # each computation's best script
-    finalists = sorted(champions.values(), key=ranked.index)[:FINALISTS]
+    favourite = champions[scripts[0][0]]  # the base policy's, which stays in unless it is clearly beaten
+    finalists = sorted(champions.values(), key=lambda n: (n != favourite or not alive[n], ranked.index(n)))[
+        :2
+    ]
 
     # The leaders were picked for their luck as well as their merit, so they are scored on fresh draws.
     size, leader = race.size(root, len(finalists), 0.4), means[finalists[0]]
@@ -45,17 +46,17 @@ def appraised(race: Race, root: State, seed: int) -> dict[int, Estimate]:
         size = min(size, 2 ** math.ceil(math.log2(needed)))
     rows, chosen = root.ids.new_zeros(len(finalists)), [scripts[n] for n in finalists]
     final = race.started().score(root, rows, chosen, size, derive(seed, "final"))
+    means = moved_with(means, leader, final[0])
     found |= {label: means[n] for label, n in champions.items()}
-    # Nor may the luck of a beaten computation put it first. Lowering a lower bound keeps it one.
-    top = final.mean(-1).max()
-    values = {
-        label: torch.minimum(groups.mean(), top - 1e-8 * top.abs().clamp_max(1e300))
-        for label, groups in found.items()
-    }
-    for (label, *_), groups in zip(chosen, final, strict=True):
-        found[label], values[label] = groups, groups.mean()
+    found |= {label: groups for (label, *_), groups in zip(chosen, final, strict=True)}
+    lead = final[-1] - final[0]
+    winner = chosen[-1 if lead.mean() > OVERRULE * error(lead) else 0][0]
+    # No other computation may come first by luck. Lowering a lower bound keeps it one.
+    top = float(found[winner].mean())
+    ceilings = dict.fromkeys(found, top - 1e-8 * min(abs(top), 1e300)) | {winner: top}
     return {
-        labels.index(label): Estimate(float(values[label]), float(error(found[label]))) for label in found
+        labels.index(label): Estimate(min(float(groups.mean()), ceilings[label]), float(error(groups)))
+        for label, groups in found.items()
     }
 
 

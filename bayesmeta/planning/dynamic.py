@@ -154,8 +154,8 @@ def _rollout_estimates(root: State, objective: Objective, options: Options, seed
         with suppress(TooLarge, Unlistable):
             values = summed.values(root, seed)[0].tolist()
             return {slot: Estimate(values[slot]) for slot in root.open[0].nonzero()[:, 0].tolist()}
-    effort = options.effort(VALUES_SECONDS)
-    tuning = effort.seconds / 3
+    effort = options.effort(VALUES_SECONDS * (1 if root.beliefs.exact else 3))
+    tuning = min(effort.seconds, VALUES_SECONDS) / 3
     if options.rollouts is not None:
         tuning = min(tuning, 4 * max(GROUPS, options.rollouts) * root.open.shape[1] * root.step_seconds)
     short = float(root.budget) < 3 * root.rules.cheapest  # the last step is exact, so little is left to tune
@@ -171,9 +171,7 @@ def _perfect_information(root: State, seed: int) -> float:
     if beliefs.exact or math.isinf(bound):
         return bound
     utilities, weights = beliefs.tables.utilities, beliefs.weights[0].double()
-    regrets = (
-        -(utilities @ beliefs.means[0]).log() if beliefs.logarithmic else -utilities[:, root.leaders()[0]]
-    )
+    regrets = -(utilities @ beliefs.means[0]).log() if beliefs.logarithmic else -utilities[:, root.leaders[0]]
     islands = GROUPS * (weights * (regrets - bound)).nan_to_num(0).view(GROUPS, -1).sum(-1)
     return bound + 4 * float(error(islands))
 

@@ -14,6 +14,8 @@ from .scripts import Script
 
 # A candidate this many errors behind the leader is dropped.
 BEHIND = 2.5
+# Rollouts overrule the base policy only by more than this many errors, or their noise would lose to it.
+OVERRULE = 1.25
 # Differences under this share of the leader's value are not worth more rollouts.
 PRECISION = 0.004
 # The first stage is only a look at the field, however much effort is allowed.
@@ -76,7 +78,7 @@ class Race:
         """Group means as in `score`, which candidates were never dropped, and those ones' group size."""
         means = state.budget.new_zeros(len(rows), GROUPS)
         alive = running = torch.ones_like(rows, dtype=torch.bool)
-        played = 0
+        played, leaders = 0, torch.arange(len(rows), device=rows.device)
         for stage, share in enumerate(shares):
             own = running.nonzero()[:, 0]
             size = self.size(state, len(own), share)
@@ -86,22 +88,38 @@ class Race:
             gains = self.score(
                 state, rows[own], [scripts[n] for n in own.tolist()], size, derive(seed, "race", stage)
             )
+            before = means[leaders]
             means[own] = (played * means[own] + size * gains) / (played + size) if played else gains
+            means = torch.where(running[:, None], means, moved_with(means, before, means[leaders]))
             played += size
-            alive, running = self._judged(len(state), rows, means, alive)
+            leaders = _leaders(len(state), rows, means, alive)
+            alive, running = self._judged(len(state), rows, means, means[leaders], alive)
             if not running.any():
                 break
         return means, alive, played
 
-    def _judged(self, count: int, rows: Tensor, means: Tensor, alive: Tensor) -> tuple[Tensor, Tensor]:
+    def _judged(
+        self, count: int, rows: Tensor, means: Tensor, leading: Tensor, alive: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """The candidates that could still be their row's best, and those of them that need more rollouts."""
-        scores = means.mean(-1).clamp_min(-1e300).masked_fill(~alive, -torch.inf)
-        tops = scores.new_full((count,), -torch.inf).scatter_reduce(0, rows, scores, "amax")[rows]
-        places = torch.arange(len(rows), device=rows.device) * (scores == tops)
-        deficits = means[rows.new_zeros(count).scatter_reduce(0, rows, places, "amax")[rows]] - means
+        deficits = leading - means
         alive = alive & ~(deficits.mean(-1) > BEHIND * error(deficits))
-        unsure = error(deficits) > PRECISION * tops.abs()
+        unsure = error(deficits) > PRECISION * leading.mean(-1).abs()
         if self.roller.objective.price:  # stopping is a candidate too
-            unsure |= scores.abs() < BEHIND * error(means)
+            unsure |= means.mean(-1).abs() < BEHIND * error(means)
         open_rows = rows.new_zeros(count).index_add_(0, rows, (alive & unsure).long()) > 0
         return alive, alive & open_rows[rows]
+
+
+def _leaders(count: int, rows: Tensor, means: Tensor, alive: Tensor) -> Tensor:
+    """For each candidate, the best of those alive in its row."""
+    scores = means.mean(-1).clamp_min(-1e300).masked_fill(~alive, -torch.inf)
+    tops = scores.new_full((count,), -torch.inf).scatter_reduce(0, rows, scores, "amax")[rows]
+    places = torch.arange(len(rows), device=rows.device) * (scores == tops)
+    return rows.new_zeros(count).scatter_reduce(0, rows, places, "amax")[rows]
+
+
+def moved_with(means: Tensor, before: Tensor, after: Tensor) -> Tensor:
+    """`means`, kept as far behind a leader whose estimate has improved, if they shared its noise."""
+    shared = error(means - before) < error(means)
+    return means + (after - before).nan_to_num(0, 0, 0) * shared[:, None]

@@ -14,7 +14,7 @@ from ..inference.batched.base import padded
 from ..inference.batched.hashing import mix, uniforms
 from ..inference.batched.sensors import Sensor
 from ..inference.batched.state import State
-from ..inference.batched.weighted import WeightedBeliefs
+from ..inference.batched.weighted import WeightedBeliefs, by_option
 from ..inference.families import quantile_index
 from .strategy import Strategy
 
@@ -185,7 +185,7 @@ class _Batch:
             return after, expected[:, 0]
         if not state.fixed_decisions or state.beliefs.logarithmic:
             return after, after.best() - state.best()
-        return after, after.best() - after.means.gather(1, state.leaders()[:, None])[:, 0]
+        return after, after.best() - after.means.gather(1, state.leaders[:, None])[:, 0]
 
     def settle(self, state: State) -> None:
         if self.certify:
@@ -219,33 +219,56 @@ class _HeldOutBatch(_Batch):
         self.truths = self.island[:, 0] + quantile_index(
             self.judges, self._uniforms(start.ids, 0 * start.ids - 1)
         )
+        self.judges = _normalised(self.judges)
         outside = torch.ones_like(beliefs.weights).scatter_(1, self.island, 0)
         self.start = replace(start, beliefs=beliefs.reweighted(outside))
 
     def _judged(self, state: State) -> Tensor:
         """The value, in the judges' eyes, of what each row would now decide."""
         judges, island = self.judges[state.ids], self.island[state.ids]
-        judges = judges / judges.sum(-1, keepdim=True).clamp_min(1e-300)
-        self.judges[state.ids] = judges
         if self.tables.logarithmic:
             reports = state.means.clamp_min(1 / len(self.tables.weights)).log()
             return (judges * reports.gather(1, self.tables.utilities.argmax(-1)[island])).sum(-1)
-        leaders = state.leaders()[:, None]
+        leaders = state.leaders[:, None]
         return (judges * self.tables.utilities[island, leaders]).sum(-1)
+
+    def _foreseen(self, state: State, rows: Tensor, option: int) -> Tensor:
+        """What the judges expect the rows' change of decision to gain, over all of an option's outcomes."""
+        assert isinstance(state.beliefs, WeightedBeliefs)
+        ids, table, sensor = state.ids[rows], self.tables.by_decision, self.tables.sensor(option)
+        choices = (
+            state.beliefs.take(rows).payoffs(rows.new_tensor([[option]]))[:, 0].max(1, keepdim=True).indices
+        )
+        judged = (
+            table.view(-1, GROUPS, self.width).transpose(0, 1)[self.groups[ids]]
+            * self.judges[ids, None].float()
+        )
+        sums = judged @ sensor.probs.view(GROUPS, self.width, -1)[self.groups[ids]]
+        kept = sums.take_along_dim(state.leaders[rows, None, None], 1)
+        return (sums.gather(1, choices) - kept).sum((1, 2)).double()
 
     def _stepped(self, state: State, slots: Tensor, keys: Tensor) -> tuple[State, Tensor | float]:
         assert isinstance(state.beliefs, WeightedBeliefs)
         uniform, ids = self._uniforms(state.ids, keys), state.ids
+        summed = state.fixed_decisions and not (self.certify or self.tables.logarithmic)
+        expected = torch.zeros_like(state.budget)
+
+        options = state.at(state.menu.options, slots)
+        for option, rows in by_option(options) if summed else ():
+            expected[rows] = self._foreseen(state, rows, option)
 
         def shown(sensor: Sensor, rows: Tensor) -> Tensor:
             columns = quantile_index(sensor.probs[self.truths[ids[rows]]], uniform[rows])
-            self.judges[ids[rows]] *= sensor.by_outcome.view(-1, GROUPS, self.width)[
-                columns, self.groups[ids[rows]]
-            ]
+            likelihoods = sensor.by_outcome.view(-1, GROUPS, self.width)[columns, self.groups[ids[rows]]]
+            self.judges[ids[rows]] = _normalised(self.judges[ids[rows]] * likelihoods)
             return columns
 
-        after = state.advanced(slots, *state.beliefs.observed(state.at(state.menu.options, slots), shown))
-        if self.certify:
-            return after, 0.0
+        after = state.advanced(slots, *state.beliefs.observed(options, shown))
+        if self.certify or summed:
+            return after, expected
         # The old decision is judged afresh, so that a step which keeps it scores exactly zero.
         return after, self._judged(after) - self._judged(state)
+
+
+def _normalised(weights: Tensor) -> Tensor:
+    return weights / weights.sum(-1, keepdim=True).clamp_min(1e-300)

@@ -8,14 +8,12 @@ from ..core.seeds import derive
 from ..episodes import HALT, pick
 from ..inference.batched.state import State
 from ..policy import Policy
-from .race import Race
+from .race import OVERRULE, Race
 from .rollouts import GROUPS, error
 from .scripts import Script, find_scripts, may_have_scripts
 
 # A choice compares this many of the base policy's favourites, besides stopping and any scripts.
 CONTENDERS = 4
-# Rollouts overrule the base policy only by more than this many errors, or their noise would lose to it.
-OVERRULE = 1.25
 # Over a long horizon one step matters too little to see, with fewer rollouts than this for each step ahead.
 ROLLOUTS_PER_STEP = 24
 

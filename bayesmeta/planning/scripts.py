@@ -136,6 +136,6 @@ def _leave_one_out(state: State, options: Tensor, uniforms: Any) -> tuple[float,
         likelihoods = likelihoods.repeat(count + 1, 1, 1)
         likelihoods[place] = 1
         variants = variants.reweighted(likelihoods.flatten(0, 1))
-    kept = state.best() if root.logarithmic else variants.means[:, state.leaders()[0]]
+    kept = state.best() if root.logarithmic else variants.means[:, state.leaders[0]]
     gains = (best_value(variants.means, root.logarithmic) - kept).view(count + 1, -1).mean(-1)
     return float(gains[-1]), gains[:-1]

@@ -90,7 +90,7 @@ class Sensor:
     def _kept(self) -> Tensor:
         probs = self.table.probs
         sizes, modes = torch.linalg.eigh(probs.T @ probs)
-        return modes[:, sizes > 1e-5 * sizes[-1]]
+        return modes[:, sizes > 1e-7 * sizes[-1]]
 
     @cached_property
     def entropy(self) -> Tensor:
@@ -111,7 +111,8 @@ class Tables:
         self._numbers: dict[Any, int] = {}
         capacity = max(16, TABLE_CACHE_BYTES // (len(self.weights) * STAND_IN_OUTCOMES * 16))
         self.sensor = lru_cache(capacity if program.problem.kernel_reads_history else None)(self._sensor)
-        self.joined = lru_cache(8)(self._join)
+        self._held = 0
+        self._joins: dict[Any, tuple[Tensor, Tensor]] = {}
 
     def _set_stakes(self, table: Tensor) -> None:
         problem = self.program.problem
@@ -149,8 +150,23 @@ class Tables:
     def _sensor(self, option: int) -> Sensor:
         return Sensor(self._tabulate(*self._recipes[option]), self.weights)
 
+    def joined(self, field: str, options: tuple[int, ...], staked: bool) -> tuple[Tensor, Tensor]:
+        """A field of several options side by side, and each one's columns `[M, W]` in that.
+
+        If `staked`, the table is repeated for each decision, times its utilities.
+        """
+        key = (field, options, staked and len(self.columns))
+        if (found := self._joins.get(key)) is None:
+            table, columns = self.joined(field, options, False) if staked else self._join(field, options)
+            if staked:
+                table = (self.by_decision.T[:, :, None] * table[:, None]).flatten(1)
+            self._held += table.nbytes
+            if self._held > TABLE_CACHE_BYTES:
+                self._joins, self._held = {}, table.nbytes
+            found = self._joins[key] = table, columns
+        return found
+
     def _join(self, field: str, options: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-        """A field of several options side by side `[N, sum of widths]`, and each one's columns `[M, W]`."""
         fields = [getattr(self.sensor(option), field) for option in options]
         widths = torch.tensor([field.shape[1] for field in fields], device=self.weights.device)[:, None]
         steps = torch.arange(int(widths.max()), device=widths.device)

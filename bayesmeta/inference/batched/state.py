@@ -172,6 +172,7 @@ class State:
         """`[B]`, the value of stopping now, up to a term whose expectation no computation changes."""
         return best_value(self.means, self.beliefs.logarithmic)
 
+    @cached_property
     def leaders(self) -> Tensor:
         """`[B]`, the column of the Bayes decision; ties go to declaration order."""
         top = self.means.amax(-1, keepdim=True)
@@ -196,7 +197,7 @@ class State:
 
     def decisions(self) -> list[Label]:
         """What stopping takes in each row: a certified decision, or else the Bayes decision."""
-        columns, labels = self.leaders().tolist(), self.beliefs.decisions
+        columns, labels = self.leaders.tolist(), self.beliefs.decisions
         if self.beliefs.logarithmic:
             return [dict(zip(labels, row, strict=True)) for row in self.means.tolist()]
         if not self.rules.problem.certificate or self.nodes is None:

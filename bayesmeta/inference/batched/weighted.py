@@ -23,6 +23,7 @@ from .sensors import NEGLIGIBLE, Sensor, Tables
 
 # With fewer effective particles than this, a belief must be inferred afresh.
 MIN_EFFECTIVE = 100
+MAX_STAKED = 2**24
 
 
 def by_option(options: Tensor) -> Iterator[tuple[int, Tensor]]:
@@ -151,60 +152,65 @@ class WeightedBeliefs(Beliefs):
         width = max(1, *(shown.shape[1] for shown in outcomes))
         return Branches(torch.cat(parents), torch.cat([padded(o, width) for o in outcomes]), torch.cat(probs))  # type: ignore[arg-type]
 
-    def _sums(self, left: Tensor, field: str, options: Tensor) -> Tensor:
-        """`left [B, J, N]` times each option's `field [N, W]`, as `[B, M, J, W]` padded with zeros."""
+    def _sums(self, field: str, options: Tensor, staked: bool = False) -> Tensor:
+        """Each option's `field [N, W]` summed over the weights: `[B, M, J, W]`, padded with zeros.
+
+        J is 1, or if `staked` the decisions, whose utilities then weigh the worlds too.
+        """
+        tables, weights = self.tables, self.weights
         if len(options) == 1:
-            joined, columns = self.tables.joined(field, tuple(options[0].tolist()))
-            return (left @ joined)[:, :, columns].transpose(1, 2)
-        groups = [
-            (getattr(self.tables.sensor(o), field), places) for o, places in by_option(options.flatten())
-        ]
-        sums = left.new_zeros(options.numel(), left.shape[1], max(table.shape[1] for table, _ in groups))
-        for table, places in groups:
-            sums[places, :, : table.shape[1]] = left[places // options.shape[1]] @ table
+            offered = tuple(options[0].tolist())
+            joined, columns = tables.joined(field, offered, False)
+            # One wide product is several times quicker than many thin ones, if its table is worth making.
+            if staked and len(self) > 8 and joined.numel() * len(tables.columns) <= MAX_STAKED:
+                sums = (weights @ tables.joined(field, offered, True)[0]).unflatten(1, (-1, joined.shape[1]))
+            else:
+                sums = (weights[:, None] * tables.by_decision if staked else weights[:, None]) @ joined
+            return sums[:, :, columns].transpose(1, 2)
+        found = []
+        for option, places in by_option(options.flatten()):
+            own = replace(self, weights=weights[places // options.shape[1]])
+            found.append((places, own._sums(field, options.new_tensor([[option]]), staked)[:, 0]))
+        sums = weights.new_zeros(options.numel(), found[0][1].shape[1], max(own.shape[2] for _, own in found))
+        for places, part in found:
+            sums[places, :, : part.shape[2]] = part
         return sums.unflatten(0, options.shape)
 
-    def _leads(self) -> Tensor:
-        """`[B, D, N]` weighted utilities, less the leading decision's."""
-        table = self.tables.by_decision
-        return (table - table[self.means.argmax(-1), None]).mul_(self.weights[:, None])
+    def payoffs(self, options: Tensor) -> Tensor:
+        """`[B, M, D, Y]`: each outcome's probability times each decision's expected utility after it."""
+        if self.exact or len(self) <= 8 or len(options) > 1:
+            return self._sums("probs", options, staked=True)
+        # Particles' tables are smooth, so a few columns carry them.
+        offered = [self.tables.sensor(option).mixing for option in options[0].tolist()]
+        height, width = (max(sizes) for sizes in zip(*(mixing.shape for mixing in offered), strict=True))
+        mixings = torch.stack([padded(padded(mixing, width).T, height).T for mixing in offered])
+        return self._sums("basis", options, staked=True) @ mixings
 
     def myopic(self, options: Tensor) -> Tensor:
         if self.logarithmic:
-            sums = self._sums(self.weights[:, None] * self.tables.by_decision, "probs", options).double()
+            sums = self._sums("probs", options, staked=True).double()
             gains = best_value(sums.mT, True).sum(-1) - best_value(sums.sum(-1), True)
             return gains * (gains > (1e-13 if self.exact else 1e-6))
-        leads = self._leads()
-        if self.exact or len(options) > 1 or len(self) == 1:
-            sums = self._sums(leads, "probs", options)
-        else:  # particles' tables are smooth, so a few columns carry them
-            offered = [self.tables.sensor(option).mixing for option in options[0].tolist()]
-            height, width = (max(sizes) for sizes in zip(*(mixing.shape for mixing in offered), strict=True))
-            mixings = torch.stack([padded(padded(mixing, width).T, height).T for mixing in offered])
-            sums = self._sums(leads, "basis", options) @ mixings
-        gains, scale = sums.amax(-2).sum(-1).double(), -self.means.amax(-1, keepdim=True)
-        return gains * (gains > (1e-13 if self.exact else 1e-5) * scale.abs())
+        sums, (top, leader) = self.payoffs(options), self.means.max(-1, keepdim=True)
+        gains = (sums.amax(-2) - sums.take_along_dim(leader[:, None, None], -2)[:, :, 0]).sum(-1).double()
+        return gains * (gains > (1e-13 if self.exact else 1e-5) * top.abs())
 
     def exact_myopic(self, option: int) -> bool:
         return self.exact and self.tables.sensor(option).table.exact
 
     def outlook(self, options: Tensor) -> Outlook:
-        mean, square, noise = (
-            self._sums(self.weights[:, None], "moments", options)[:, :, 0].double().unbind(-1)
-        )
+        mean, square, noise = self._sums("moments", options)[:, :, 0].double().unbind(-1)
         signal = square - mean**2
         signal = signal * (signal > (1e-12 if self.exact else 1e-5) * (square + noise))
         top, leader = self.means.max(-1, keepdim=True)
         gaps = (top - self.means)[:, None]
-        products = self._sums(self.weights[:, None] * self.tables.by_decision, "signal", options)[
-            ..., 0
-        ].double()
+        products = self._sums("signal", options, staked=True)[..., 0].double()
         covariances = products - products.take_along_dim(leader[:, None], -1) + gaps * mean[..., None]
         slopes = covariances * torch.where(signal > 0, signal.rsqrt(), 0.0)[..., None]
         return Outlook(*main_kinks(gaps, slopes), torch.where(signal > 0, noise / signal, torch.inf))
 
     def information(self, options: Tensor) -> Tensor:
-        probs, noise = (self._sums(self.weights[:, None], f, options)[:, :, 0] for f in ("probs", "entropy"))
+        probs, noise = (self._sums(f, options)[:, :, 0] for f in ("probs", "entropy"))
         gains = (torch.special.entr(probs).sum(-1) - noise[..., 0]).double()
         return gains * (gains > (1e-13 if self.exact else 1e-5))
 
