@@ -18,6 +18,7 @@ from ..inference.families import BetaFamily, FiniteFamily, NormalFamily, quantil
 MOST_DRAWS, FEWEST_DRAWS = 256, 64
 NUMBERS_PER_ROW = 2**16
 PIECE_NUMBERS = 2**20
+MAX_SET_NUMBERS = 2**24
 
 
 class Features(NamedTuple):
@@ -37,19 +38,20 @@ def features(state: State, seed: int) -> Features:
     computation measures, taken as Normal.
     """
     beliefs, myopic = state.beliefs, state.myopic()
-    part = _only_part(state)
-    if part is not None:
-        perfect, relevant = _reach(part).values(part, beliefs.means, seed)
-        relevant = relevant.take_along_dim(part.readings.blocks[state.menu.options], 1)
+    useful = torch.ones_like(state.open)
+    if found := _independent_blocks(state):
+        part, reach = found
+        perfect, relevant = reach.values(part, beliefs.means, seed)
+        known, terms, blocks = part.select(state.menu.options)
+        relevant = relevant.take_along_dim(blocks, 1)
+        if state.rules.static:
+            useful = part.family.worth(known, terms).isfinite()
     else:
         perfect = torch.cat([_perfect(piece, seed) for piece in state.pieces(256)])
         signal = state.fixed_decisions and not beliefs.logarithmic
         relevant = excess(*state.outlook()[:2]).sum(-1).minimum(perfect[:, None]) if signal else myopic
-    useful = torch.ones_like(state.open)
-    if state.rules.static and part is None:
-        useful = state.information() > 0
-    elif state.rules.static and part is not None:
-        useful = part.family.worth(*part.select(state.menu.options)[:2]).isfinite()
+        if state.rules.static:
+            useful = state.information() > 0
     relevant = relevant.maximum(myopic)
     perfect = perfect[:, None].maximum((relevant * state.open).amax(-1, keepdim=True))
     return Features(myopic, perfect, relevant, useful)
@@ -57,17 +59,22 @@ def features(state: State, seed: int) -> Features:
 
 def feature_seconds(state: State) -> float:
     """Roughly what `features` takes for one row. A formula, so that effort doesn't depend on the clock."""
-    part = _only_part(state)
-    return 3 * state.step_seconds + (3e-9 * _reach(part).draws * _reach(part).numbers if part else 3e-5)
+    found = _independent_blocks(state)
+    return 3 * state.step_seconds + (3e-9 * found[1].draws * found[1].numbers if found else 3e-5)
 
 
-def _only_part(state: State) -> Blocks | None:
-    """The independent blocks, if every computation reads one of them and nothing else is uncertain."""
-    beliefs = state.beliefs
-    if not isinstance(beliefs, ProductBeliefs) or beliefs.catalogue.uniform != 0:
+def _independent_blocks(state: State) -> tuple[Blocks, "_Reach"] | None:
+    """The blocks, if every computation reads one, nothing else is uncertain, and their sets are not huge."""
+    beliefs, offered = state.beliefs, state.menu.costs.isfinite().any()
+    if not (isinstance(beliefs, ProductBeliefs) and offered and beliefs.catalogue.uniform == 0):
         return None
     part = beliefs.parts[0]
-    return part if isinstance(part, Blocks) and len(beliefs.parts) == 2 else None  # the last is pure noise
+    if not isinstance(part, Blocks) or len(beliefs.parts) > 2:  # the last part is pure noise
+        return None
+    if part.readings not in _reaches:
+        _reaches[part.readings] = _Reach.of(part.stakes.values)
+    reach = _reaches[part.readings]
+    return None if reach is None else (part, reach)
 
 
 def _perfect(state: State, seed: int) -> Tensor:
@@ -84,9 +91,17 @@ def _perfect(state: State, seed: int) -> Tensor:
 class _Reach:
     """The S distinct sets of relevant blocks, and the decisions that each set moves."""
 
-    def __init__(self, coefficients: Tensor) -> None:
+    @classmethod
+    def of(cls, coefficients: Tensor) -> "_Reach | None":
+        if coefficients.numel() * len(coefficients) > 64 * MAX_SET_NUMBERS:
+            return None
         enters = (coefficients != 0).any(1).double()
-        sets, self.set_of_block = (enters @ enters.T > 0).unique(dim=0, return_inverse=True)
+        sets, set_of_block = (enters @ enters.T > 0).unique(dim=0, return_inverse=True)
+        small = len(sets) * sets.sum(-1).max() * coefficients[0].numel() <= MAX_SET_NUMBERS
+        return cls(coefficients, enters, sets, set_of_block) if small else None
+
+    def __init__(self, coefficients: Tensor, enters: Tensor, sets: Tensor, set_of_block: Tensor) -> None:
+        self.set_of_block = set_of_block
         moved = sets.double() @ enters > 0
         self.blocks, self.decisions = _members(sets), _members(moved)
         scores = coefficients[self.blocks].take_along_dim(self.decisions[:, None, None], -1)
@@ -113,13 +128,7 @@ class _Reach:
         return torch.cat(perfect).double(), torch.cat(relevant).double()[:, self.set_of_block]
 
 
-_reaches: WeakKeyDictionary[object, _Reach] = WeakKeyDictionary()
-
-
-def _reach(part: Blocks) -> _Reach:
-    if part.readings not in _reaches:
-        _reaches[part.readings] = _Reach(part.stakes.values)
-    return _reaches[part.readings]
+_reaches: WeakKeyDictionary[object, _Reach | None] = WeakKeyDictionary()
 
 
 def _members(sets: Tensor) -> Tensor:
