@@ -6,7 +6,7 @@ python -m benchmarks.graph_search speed DATA
 python -m benchmarks.graph_search tiles DATA          DATA holds korf100.csv
 python -m benchmarks.graph_search terrain             generated here
 python -m benchmarks.graph_search price               on the same terrain
-python -m benchmarks.graph_search picture DATA --file PNG
+python -m benchmarks.graph_search picture --file PNG
 
 The VOC rule was tuned on a scenario file's rows 1, 3, 5, … and on puzzles with odd ids. Regret is reported
 on the others.
@@ -205,11 +205,15 @@ def speed(arguments):
 
 
 def picture(arguments):
-    _, grid, scenarios = next(maps(arguments))
-    row = scenarios[len(scenarios) * 9 // 10]
-    task = grid.task(row.start, row.goal)
+    """A cup that opens towards the start, with rough ground behind it."""
+    costs = np.ones((120, 180))
+    costs[25, 30:90] = costs[95, 30:90] = costs[25:96, 90] = math.inf
+    height = gaussian_filter(np.random.default_rng(0).normal(size=(120, 70)), 5)
+    costs[:, 100:170] = 1 + 3 * ndtr(height / height.std()) ** 2
+    grid = search.Grid(costs)
+    task = grid.task((8, 60), (175, 70))
     results = {"A*": certify(task)}
-    budget = Budget(results["A*"].cost // 4)
+    budget = Budget(results["A*"].cost // 3)
     for name, rule in {"Weighted A*, w = 2": "weighted_astar", "Greedy": "greedy", "VOC": "voc"}.items():
         results[name] = search.graph(*task, budget, rule=rule, admissible=True)
     search.plot_effort(grid, results).savefig(arguments.file, dpi=100)

@@ -1,7 +1,7 @@
 """Improving the incumbent where it stands, using its own costs in place of the heuristic."""
 
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import accumulate, groupby, pairwise
 
 import numpy as np
 
@@ -17,6 +17,12 @@ def directness(graph: Explored) -> float:
     heights = [graph.h[node] for node in graph.path()]
     variation = sum(abs(later - earlier) for earlier, later in pairwise(heights))
     return heights[0] / variation if variation else 1.0
+
+
+def longest_detour(graph: Explored) -> int:
+    """The most steps that the incumbent takes between one new low of h and the next."""
+    heights = [graph.h[node] for node in graph.path()]
+    return max(len(list(steps)) for _, steps in groupby(accumulate(heights, min)))
 
 
 def probe(graph: Explored, until: int, worth: float) -> None:
@@ -53,26 +59,29 @@ def _round_pays(
 
 
 def _probe_round(graph: Explored, until: int, spacing: int) -> None:
-    since = spacing // 2
+    since, side = spacing // 2, 1
     for node, following in pairwise(graph.path()):
         since += 1
         if since >= spacing:
             # A probe that moved through h as the path does would only run beside it.
             spent, direction = graph.spent, -1 if graph.h[following] < graph.h[node] else 1
-            _probe_from(graph, node, direction, min(until, spent + PROBE_REACH * spacing))
+            _probe_from(graph, node, direction, side, min(until, spent + PROBE_REACH * spacing))
             if graph.spent > spent:
-                since = 0
+                since, side = 0, -side
 
 
-def _probe_from(graph: Explored, node: int, direction: int, until: int) -> None:
-    """Go steeply down h (`direction` 1) or up it (-1) through new states, until moves run short."""
+def _probe_from(graph: Explored, node: int, direction: int, side: int, until: int) -> None:
+    """Go steeply down h (`direction` 1) or up it (-1) through new states, until moves run short.
+
+    Ties go to the first successor (`side` 1) or the last (-1), so that probes can leave on both sides.
+    """
     g, h, spent = graph.g, graph.h, graph.spent
     heads = graph.out_of(node)[0]
     while graph.spent < min(until, graph.allowance):
         useful = [head for head in heads if graph.edges[head] is None and g[head] + h[head] < graph.incumbent]
         if not useful:
             return
-        step, first_new = min(useful, key=lambda head: direction * h[head]), len(g)
+        step, first_new = min(useful[::side], key=lambda head: direction * h[head]), len(g)
         if graph.spent == spent:  # beside a wall, only the other way may be open
             direction = 1 if h[step] < h[node] else -1
         graph.expand(step)

@@ -4,13 +4,14 @@ import math
 
 from .beam import DETOUR, beam
 from .explored import Explored
-from .polish import directness, probe, tighten
+from .polish import directness, longest_detour, probe, tighten
 from .prior import WeightBelief
 from .scout import scout
 from .sweep import sweep
 
 RIM_WEIGHT = 2.7  # times the prior's median: a first solution matters more than its cost
 MISLEADING = 0.55  # with less `directness` than this, h is a worse guide than the incumbent
+LONG_DETOUR = 100  # steps; a sweep would fill the depression that such a detour goes round
 # The incumbent's cost over h overstates the weight, and a paced sweep can afford to doubt h, so the sweep's
 # weight goes only this far from 1 towards that ratio.
 WEIGHT_SHARE = 0.3
@@ -73,8 +74,10 @@ def _improve(graph: Explored, until: int) -> None:
     """Spend up to `until` on bettering the incumbent; less only if no node can."""
     if graph.spent >= until or not graph.frontier():
         return
-    if directness(graph) < MISLEADING:
+    misleading = directness(graph) < MISLEADING
+    if misleading or (graph.h[0] and longest_detour(graph) > LONG_DETOUR):
         probe(graph, until, PROBE_RATE * graph.incumbent / until)
+    if misleading:
         tighten(graph, until, TIGHTEN_RATE * graph.incumbent / until, rounds=12)
     sweep(graph, _weight(graph), graph.spent + int(SWEEP_SHARE * (until - graph.spent)), paced=True)
     tighten(graph, until, TIGHTEN_RATE * graph.incumbent / until, rounds=3)
