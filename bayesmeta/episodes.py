@@ -60,7 +60,8 @@ def pick(state: State, scores: Tensor, *, must_pay: bool) -> Tensor:
 
     With `must_pay` a row stops unless a score is positive; without, it takes the cheapest when none is.
     """
-    scores = scores.masked_fill(~state.open, -torch.inf)
+    if not state.open.all():
+        scores = scores.masked_fill(~state.open, -torch.inf)
     top = scores.amax(-1, keepdim=True)
     tied = scores >= top - TIE_TOLERANCE * top.abs().clamp_max(1e300)
     slots, top = tied.max(-1).indices, top[:, 0]

@@ -109,7 +109,7 @@ class Arena:
     def _outcomes(self, state: State, numbers: Tensor, runs: Tensor) -> Tensor:
         worlds, labels = self.worlds[state.ids], self.rules.labels
         if not self.truth.problem.kernel_reads_history:
-            return self.truth.outcomes(worlds, labels, numbers, runs)
+            return self.truth.noise.outcomes(worlds, labels, numbers, runs)
         histories, alike = state.histories, defaultdict(list)
         for row, number in enumerate(numbers.tolist()):
             alike[id(histories[row]), number].append(row)

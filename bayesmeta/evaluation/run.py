@@ -122,7 +122,7 @@ class Run:
             start = stop
 
     def _new_truth(self, block: int) -> Truth:
-        return Truth(self._true_belief, self.block, derive(self.seed, "worlds", block))
+        return Truth(self._true_belief, self.block, derive(self.seed, "worlds", block), self.world is None)
 
     def _policy(self, name: Any, root: State) -> Policy:
         policy, key = self.policies[name], (name, type(root.beliefs))

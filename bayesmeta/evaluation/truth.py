@@ -1,10 +1,7 @@
 """True worlds for a block of episodes: what their computations show, and what decisions lose in them."""
 
 import math
-import threading
-from collections.abc import Sequence
 from functools import cached_property
-from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -13,65 +10,20 @@ from ..core.errors import ModelError
 from ..core.history import History, Label
 from ..core.losses import LogLoss, TargetLoss
 from ..core.seeds import derive
-from ..inference.batched.base import padded
 from ..inference.batched.hashing import mix, uniforms
 from ..inference.belief import Belief
 from ..inference.families import quantile_index
-
-FIRST_RUNS = 8
+from .noise import NormalNoise, SimulatedNoise
 
 
 class Truth:
-    """`size` worlds drawn from `belief`.
+    """`size` worlds drawn from `belief`. With `own_menu`, only that problem's computations will be asked for."""
 
-    The k-th run of a computation in a world always has the same random numbers, whichever policy asks for it.
-    """
-
-    def __init__(self, belief: Belief, size: int, seed: int) -> None:
+    def __init__(self, belief: Belief, size: int, seed: int, own_menu: bool) -> None:
         self.program, self.problem, self.seed = belief.program, belief.problem, seed
         self.worlds = belief.worlds(size, seed)
-        self._numbers: dict[Label, int] = {}
-        # Outcomes drawn so far `[pages, worlds, W]`, and the page of each computation's k-th run (0: none yet).
-        self._bank = torch.zeros(1, size, 1, dtype=torch.float64, device=self.program.device)
-        self._pages = torch.zeros(0, FIRST_RUNS, dtype=torch.long, device=self.program.device)
-        self._filled, self._lock = 1, threading.Lock()
-
-    def outcomes(self, worlds: Tensor, labels: Sequence[Label], numbers: Tensor, runs: Tensor) -> Tensor:
-        """`[B, W]`: run `runs` of computations `labels[numbers]`, for kernels that ignore the history."""
-        with self._lock:
-            own = numbers.new_tensor([self._numbers.setdefault(c, len(self._numbers)) for c in labels])[
-                numbers
-            ]
-            rows, columns = len(self._numbers), max(self._pages.shape[1], 2 ** int(runs.max()).bit_length())
-            if (rows, columns) != self._pages.shape:
-                self._pages = padded(padded(self._pages, columns).T, rows).T.contiguous()
-            missing = self._pages[own, runs] == 0
-            for number, run in (
-                map(divmod, (numbers * columns + runs)[missing].unique().tolist(), repeat(columns))
-                if missing.any()
-                else ()
-            ):
-                if not self._pages[self._numbers[labels[number]], run]:
-                    self._draw(labels[number], run)
-            return self._bank[self._pages[own, runs], worlds]
-
-    def _draw(self, computation: Label, run: int) -> None:
-        """Simulate the runs around `run`, in stretches that double, so that few calls are made."""
-        first = FIRST_RUNS if self.problem.repeat else 1
-        start, count = (0, first) if run < first else (2 ** (run.bit_length() - 1),) * 2
-        worlds = self.worlds.take(
-            torch.arange(count * len(self.worlds), device=self._bank.device) % len(self.worlds)
-        )
-        drawn = self.program.simulate(worlds, computation, History(), derive(self.seed, computation, start))
-        self._bank = padded(self._bank, max(self._bank.shape[2], drawn.shape[1]))
-        if self._filled + count > len(self._bank):
-            self._bank = torch.cat(
-                [self._bank, self._bank.new_zeros(self._filled // 2 + count, *self._bank.shape[1:])]
-            )
-        pages = torch.arange(self._filled, self._filled + count, device=self._bank.device)
-        self._bank[pages, :, : drawn.shape[1]] = drawn.view(count, len(self.worlds), drawn.shape[1])
-        self._pages[self._numbers[computation], start : start + count] = pages
-        self._filled += count
+        normal = NormalNoise.of(belief, size, seed) if own_menu else None
+        self.noise = normal or SimulatedNoise(self.program, self.worlds, seed)
 
     def outcomes_after(self, worlds: Tensor, computation: Label, run: int, history: History) -> Tensor:
         """`[B, width]`: run `run` of a computation whose kernel reads `history`."""

@@ -59,26 +59,45 @@ class Coefficients:
         roles = 1 if self._roles is None else self._roles[0].shape[-1]
         return 2 if self.arms is not None else roles * self.values.shape[-1]
 
+    @cached_property
+    def by_decision(self) -> Tensor:
+        return self.values.permute(2, 0, 1).contiguous()
+
+    def _bests(self, means: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
+        """The best expected utility in each role `[B, M, G]`, and the roles' coefficients."""
+        if self._roles is None:
+            return means[:, None], self.values[blocks]
+        return (means[:, None, None] + self._barred[blocks]).amax(-1), self._roles[0][blocks]
+
+    def duel(self, means: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor] | None:
+        """If there are just two roles: the second's lead `[B, M]`, and its coefficients less the first's."""
+        if self._roles is None or self._roles[0].shape[-1] > 2:
+            return None
+        if self.arms is None:
+            bests, scores = self._bests(means, blocks)
+            return bests[..., 1] - bests[..., 0], scores.diff()[..., 0]
+        top, leader = means.max(-1, keepdim=True)
+        leads = (means - top).scatter_(1, leader, -torch.inf)
+        leads.scatter_(1, leader, -leads.amax(-1, keepdim=True))
+        arms = self.arms[blocks]
+        if len(arms) > 1 or not in_order(arms[0], means.shape[1]):
+            leads = leads.gather(1, arms.expand(len(means), -1))
+        return leads, self._roles[0][blocks].diff()[..., 0]
+
     def contest(self, means: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
         """The rivals of the leading decision, as seen from `blocks [1 or B, M]`.
 
         Returns their gaps behind it `[B, M, G]`, and their coefficients less the leader's `[B, M, K, G]`.
         """
-        if self._roles is None:
-            bests, scores = means[:, None], self.values[blocks]
-        elif self.arms is not None:
-            arms, scores = self.arms[blocks].expand(len(means), -1), self._roles[0][blocks]
-            top, leader = means.max(-1, keepdim=True)
-            second = means.scatter(-1, leader, -torch.inf).amax(-1, keepdim=True)
-            return _duel(means.gather(-1, arms) - torch.where(arms == leader, second, top), scores)
-        else:
-            bests, scores = (means[:, None, None] + self._barred[blocks]).amax(-1), self._roles[0][blocks]
-        if bests.shape[-1] == 2:
-            return _duel(bests[..., 1] - bests[..., 0], scores)
+        if (duel := self.duel(means, blocks)) is not None:
+            lead, scores = duel
+            sides = (lead > 0).double().mul_(-2).add_(1)
+            return lead.abs_()[..., None], (scores * sides[..., None])[..., None]
+        bests, scores = self._bests(means, blocks)
         top, leader = bests.max(-1, keepdim=True)
         return top - bests, scores - scores.take_along_dim(leader[:, :, None], -1)
 
 
-def _duel(lead: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
-    """`contest` for two roles, where the second is ahead by `lead`."""
-    return lead.abs()[..., None], scores.diff() * torch.where(lead > 0, -1.0, 1.0)[..., None, None]
+def in_order(positions: Tensor, count: int) -> bool:
+    """Whether gathering `positions` from `count` items would change nothing."""
+    return len(positions) == count and positions.tolist() == list(range(count))

@@ -9,15 +9,15 @@ import math
 import torch
 from torch import Tensor
 
-# Beyond this many standard deviations the Normal density underflows.
-_FAR = 36.0
+# Beyond this z / √2 the Normal density would underflow, which is slow.
+_FAR = 24.0
 
 
 def excess(gaps: Tensor, sds: Tensor) -> Tensor:
     """E max(0, sds * Z - gaps)."""
-    z = (gaps / sds).nan_to_num_(_FAR, _FAR).clamp_(0, _FAR).mul_(math.sqrt(0.5))
-    tail = torch.special.erfc(z).mul_(z)
-    return z.square_().neg_().exp_().mul_(1 / math.sqrt(math.pi)).sub_(tail).mul_(sds * math.sqrt(0.5))
+    z = torch.addcdiv(gaps.new_zeros(()), gaps, sds, value=math.sqrt(0.5)).nan_to_num_(_FAR).clamp_max_(_FAR)
+    density = torch.addcmul(z.new_tensor(-math.log(2 * math.pi) / 2), z, z, value=-1).exp_()
+    return density.addcmul_(z.erfc(), z, value=-math.sqrt(0.5)).mul_(sds)
 
 
 def expected_maximum(gaps: Tensor, slopes: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from ...program.structure.readings import Reading
 from ..families import Family, NormalFamily, Terms, stacked
 from ..gaussian import KNOWN, Gaussian
 from .base import Outlook
-from .coefficients import Coefficients
+from .coefficients import Coefficients, in_order
 from .hashing import row_keys
 from .lines import excess, expected_maximum, main_kinks
 
@@ -79,33 +79,41 @@ def _gaussian_information(signal: Tensor, noise: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Blocks:
-    """Independent blocks of one family, with `state [B, blocks, S]`."""
+    """Independent blocks of one family. Their states are `planes [S, B, blocks]`, which vectorise best."""
 
     readings: Readings
     stakes: Coefficients
-    state: Tensor
+    planes: Tensor
 
     @property
     def family(self) -> Family:
         return self.readings.family
 
     @property
+    def state(self) -> Tensor:
+        """`[B, blocks, S]`."""
+        return self.planes.permute(1, 2, 0)
+
+    @property
     def size(self) -> int:
-        return self.state[0].numel()
+        return self.planes.shape[0] * self.planes.shape[2]
 
     def take(self, rows: Tensor) -> "Blocks":
-        return replace(self, state=self.state.index_select(0, rows))
+        return Blocks(self.readings, self.stakes, self.planes.index_select(1, rows))
+
+    def _places(self, rows: Tensor | None, blocks: Tensor) -> Tensor:
+        """Where `blocks [B, M]` are in a flattened plane, repeated for each plane."""
+        rows = torch.arange(self.planes.shape[1], device=blocks.device) if rows is None else rows
+        return (rows[:, None] * self.planes.shape[2] + blocks).view(1, -1).expand(len(self.planes), -1)
 
     def select(self, readings: Tensor, rows: Tensor | None = None) -> tuple[Tensor, Terms, Tensor]:
         """The states `[B, M, S]`, terms and blocks that `readings [1 or B, M]` refer to."""
-        blocks = self.readings.blocks[readings]
-        if len(blocks) == 1 and rows is None:
-            state = self.state.index_select(1, blocks[0])
-        else:
-            rows = torch.arange(len(self.state), device=blocks.device) if rows is None else rows
-            places = (rows[:, None] * self.state.shape[1] + blocks).flatten()
-            state = self.state.flatten(0, 1).index_select(0, places).unflatten(0, blocks.shape)
-        return state, [term[readings] for term in self.readings.terms], blocks
+        blocks, planes = self.readings.blocks[readings], self.planes
+        if len(blocks) > 1 or rows is not None:
+            planes = planes.flatten(1).gather(1, self._places(rows, blocks)).unflatten(1, blocks.shape)
+        elif not in_order(blocks[0], planes.shape[2]):
+            planes = planes.gather(2, blocks.expand(*planes.shape[:2], -1))
+        return planes.permute(1, 2, 0), [term[readings] for term in self.readings.terms], blocks
 
     def draw(self, rows: Tensor | None, readings: Tensor, uniform: Tensor) -> Tensor:
         state, terms, _ = self.select(readings[:, None], rows)
@@ -119,10 +127,11 @@ class Blocks:
         """The part after the readings, and the change in those rows' expected utilities."""
         before, terms, blocks = self.select(readings[:, None], rows)
         after = self.family.updated(before, terms, outcomes[:, None])
-        rows = torch.arange(len(self.state), device=blocks.device) if rows is None else rows
-        state = self.state.index_put((rows, blocks[:, 0]), after[:, 0])
-        shift = (self.family.features(after) - self.family.features(before))[:, 0, :, None]
-        return replace(self, state=state), (shift * self.stakes.values.index_select(0, blocks[:, 0])).sum(1)
+        planes = self.planes.flatten(1).scatter(1, self._places(rows, blocks), after[:, 0].T)
+        shift = (self.family.features(after) - self.family.features(before))[:, 0]
+        moves = self.stakes.values.index_select(0, blocks[:, 0]).mul_(shift[..., None])
+        part = Blocks(self.readings, self.stakes, planes.view_as(self.planes))
+        return part, moves[:, 0] if moves.shape[1] == 1 else moves.sum(1)
 
     def admits(self, readings: Tensor, outcomes: Tensor) -> Tensor:
         state, terms, _ = self.select(readings[:, None])
@@ -136,13 +145,16 @@ class Blocks:
 
     def myopic(self, means: Tensor, readings: Tensor) -> Tensor:
         state, terms, blocks = self.select(readings)
-        gaps, scores = self.stakes.contest(means, blocks)
         if isinstance(self.family, NormalFamily):
-            sd = (state[..., 1] / (1 + self.family.worth(state, terms))).sqrt()
-            slopes = scores[:, :, 0] * sd[..., None]
-            return (
-                excess(gaps, slopes.abs())[..., 0] if gaps.shape[-1] == 1 else expected_maximum(gaps, slopes)
-            )
+            variance, noise = state[..., 1], (terms[2] / terms[0] ** 2).nan_to_num(torch.inf, torch.inf)
+            sds = (variance + (noise + 1e-300)).rsqrt_().mul_(variance)
+            if (
+                duel := self.stakes.duel(means, blocks)
+            ) is not None:  # a Normal is symmetric, so sides don't matter
+                return excess(duel[0].abs_(), sds.mul_(duel[1][..., 0].abs()))
+            gaps, scores = self.stakes.contest(means, blocks)
+            return expected_maximum(gaps, scores[:, :, 0] * sds[..., None])
+        gaps, scores = self.stakes.contest(means, blocks)
         after, probs = self.next_states(state, terms)
         shift = self.family.features(after) - self.family.features(state)[:, :, None]
         moves = shift @ scores if scores.shape[-1] > 1 else (shift * scores.mT).sum(-1, keepdim=True)
@@ -173,18 +185,20 @@ class Blocks:
         gains = kl_divergence(self.family.law(after), self.family.law(state[:, :, None].expand_as(after)))
         return torch.where(probs > 0, probs * gains, 0.0).sum(-1).clamp_min(0)
 
-    def _leads(self, leader: Tensor | None) -> Tensor:
-        """Coefficients `[B, blocks, K, D]` of the leader's utility, or of zero, less each decision's."""
-        values = self.stakes.values
-        return -values[None] if leader is None else values.permute(2, 0, 1)[leader][..., None] - values
+    def _leads(self, leader: Tensor | None, rival: Tensor | None = None) -> Tensor:
+        """Coefficients `[B, blocks, K, D]` of the leader's utility, or of zero, less each decision's or one's."""
+        values, columns = self.stakes.values, self.stakes.by_decision
+        if leader is None:
+            return -values[None]
+        return columns[leader][..., None] - (values if rival is None else columns[rival][..., None])
 
     def spread(self, leader: Tensor | None) -> Tensor:
         """`[B, D]` variances of the leader's lead over each decision."""
         return self.family.spread(self.state, self._leads(leader)).sum(1)
 
-    def shortfall(self, leader: Tensor) -> Tensor:
-        """`[B, D]`, how far that lead can fall under its mean."""
-        leads = self._leads(leader)
+    def shortfall(self, leader: Tensor, rival: Tensor | None = None) -> Tensor:
+        """`[B, D]`, how far that lead can fall under its mean; `[B, 1]` for one `rival` each."""
+        leads = self._leads(leader, rival)
         expected = (self.family.features(self.state)[..., None] * leads).sum(-2)
         return (expected - self.family.lowest(self.state, leads)).sum(1)
 
@@ -274,14 +288,15 @@ class Correlated:
     def information(self, readings: Tensor) -> Tensor:
         return _gaussian_information(*self._gains(readings)[1:])
 
-    def spread(self, leader: Tensor | None) -> Tensor:
-        leads = self.loadings[None] if leader is None else self.loadings[leader][:, None] - self.loadings
+    def spread(self, leader: Tensor | None, rival: Tensor | None = None) -> Tensor:
+        others = self.loadings[None] if rival is None else self.loadings[rival][:, None]
+        leads = others if leader is None else self.loadings[leader][:, None] - others
         before = leads.square().sum(-1)
         left = before - (leads @ self.lessons.mT).square().sum(-1)
         return left * (left > 1e-14 * before + (KNOWN * self.loadings.abs().max()) ** 2)
 
-    def shortfall(self, leader: Tensor) -> Tensor:
-        return torch.where(self.spread(leader) > 0, torch.inf, 0.0)
+    def shortfall(self, leader: Tensor, rival: Tensor | None = None) -> Tensor:
+        return torch.where(self.spread(leader, rival) > 0, torch.inf, 0.0)
 
     def deviations(self, count: int, rng: np.random.Generator) -> Tensor:
         noise = self.mean.new_tensor(rng.normal(size=(len(self.mean), count, self.mean.shape[1])))

@@ -64,6 +64,11 @@ class Catalogue:
         parts = {places[0][0] if len(places) == 1 else None for places in self._places}
         return parts.pop() if len(parts) == 1 else None
 
+    @cached_property
+    def scale(self) -> float:
+        """The largest coefficient of the utilities."""
+        return float(np.abs(self.structure.utility[1]).max())
+
     def outcome_count(self, option: int) -> float:
         """How many outcomes an option has."""
         count = 1.0
@@ -110,7 +115,9 @@ class ProductBeliefs(Beliefs):
                 state = (
                     torch.stack([gaussian.mean, gaussian.factor**2], -1) if normal else posterior.states[name]
                 )
-                parts[name] = Blocks(Readings(family, device), stakes[name], state[None].to(device))
+                parts[name] = Blocks(
+                    Readings(family, device), stakes[name], state.T[:, None].contiguous().to(device)
+                )
         offsets, moves = map(torch.from_numpy, structure.utility)
         catalogue = Catalogue(structure, {name: part.readings for name, part in parts.items()}, device)
         return cls(catalogue, tuple(parts.values()), (offsets + posterior.features() @ moves).to(device))
@@ -297,20 +304,49 @@ class ProductBeliefs(Beliefs):
                 values[rows, slots] += beliefs._by_part(chosen[:, None], element, measure)[:, 0]
         return values
 
+    def _piecewise(self, measure: Callable[["ProductBeliefs"], Tensor]) -> Tensor:
+        """`measure` in pieces, for one that holds every block's coefficients for each belief."""
+        numbers = sum(
+            (p.loadings if isinstance(p, Correlated) else p.stakes.values).numel() for p in self.parts
+        )
+        size = max(1, 2**19 // numbers)
+        if len(self) <= size:
+            return measure(self)
+        pieces = torch.arange(len(self), device=self.expected.device).split(size)
+        return torch.cat([measure(self.take(rows)) for rows in pieces])
+
     def headroom(self) -> Tensor:
+        return self._piecewise(ProductBeliefs._scarf_bound)
+
+    def _scarf_bound(self) -> Tensor:
+        """The sum of each rival's greatest expected overtaking, given its mean and variance alone."""
         top, leader = self.expected.max(-1)
-        gaps, variances = top[:, None] - self.expected, sum(part.spread(leader) for part in self.parts)
-        # Scarf's bound on each rival's expected overtaking, from its mean and variance alone.
+        gaps, variances = top[:, None] - self.expected, sum(part.spread(leader) for part in self.parts[:-1])
         return (variances / ((variances + gaps**2).sqrt() + gaps + 1e-300)).sum(-1) / 2
 
-    def flawless(self) -> Tensor:
+    def _slack(self) -> Tensor:
+        """`[B, 1]`, the rounding error that sums of utilities may carry."""
+        return 1e-13 * (self.expected.abs().amax(-1, keepdim=True) + self.catalogue.scale)
+
+    def _unbeatable(self, rival: Tensor | None = None) -> Tensor:
+        """`[B]`, whether the leader is at least as good as every decision, or as `rival`, in all worlds."""
         top, leader = self.expected.max(-1)
-        slack = 1e-12 * self.expected.abs().amax(-1, keepdim=True).clamp_min(1)
+        leads = top[:, None] - (self.expected if rival is None else self.expected.gather(1, rival[:, None]))
+        return (leads - sum(part.shortfall(leader, rival) for part in self.parts[:-1]) >= -self._slack()).all(
+            -1
+        )
+
+    def flawless(self) -> Tensor:
+        slack = self._slack()
         if self.catalogue.structure.problem.loss is not None:
-            return (self.expected.abs() <= slack) & (sum(p.spread(None) for p in self.parts) <= slack**2)
-        leads = top[:, None] - self.expected
-        safe = (leads - sum(part.shortfall(leader) for part in self.parts) >= -slack).all(-1, keepdim=True)
-        return safe & (leads <= slack)
+            spreads = self._piecewise(lambda own: sum(part.spread(None) for part in own.parts[:-1]))  # type: ignore[arg-type,return-value]
+            return (self.expected.abs() <= slack) & (spreads <= slack**2)
+        top, leader = self.expected.max(-1, keepdim=True)
+        safe = self._unbeatable(self.expected.scatter(1, leader, -torch.inf).argmax(-1))
+        if safe.any():  # the runner-up settles most beliefs, for a fraction of the work
+            rows = safe.nonzero()[:, 0]
+            safe[rows] = self.take(rows)._piecewise(ProductBeliefs._unbeatable)
+        return safe[:, None] & (top - self.expected <= slack)
 
     def sample_utilities(self, count: int, seed: int) -> Tensor:
         rng = np.random.default_rng(derive(seed, "utilities"))

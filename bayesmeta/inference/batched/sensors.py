@@ -120,7 +120,7 @@ class Tables:
         if problem.loss is None or isinstance(problem.loss, TargetLoss):
             self.faults = regrets < -1e-12 * table.abs().amax(-1, keepdim=True)
         else:
-            self.faults = table.abs() > 1e-12
+            self.faults = table.abs() > 1e-12 * table.abs().max().clamp_max(1)
         # Regrets keep their precision when utilities are huge, and change no comparison of fixed decisions.
         self.utilities = table if self.logarithmic or callable(problem.decisions) else regrets
         self.by_decision = self.utilities.T.to(self.weights.dtype).contiguous()

@@ -183,14 +183,9 @@ class State:
             else self._ranks.masked_fill(~tied, torch.inf).argmin(-1)
         )
 
-    def _flawless(self) -> Tensor:
-        flawless = lambda state: state._open_only(state.beliefs.flawless, False)
-        whole = len(self) == 1 or self._ranks is not None
-        return flawless(self) if whole else torch.cat([*map(flawless, self.pieces(self._rows))])
-
     def certified(self) -> Tensor:
         """`[B]`, whether some decision is proved to have zero loss."""
-        proved = self._flawless().any(-1)
+        proved = self._open_only(self.beliefs.flawless, False).any(-1)
         if self.rules.problem.certificate and self.nodes is not None:
             proved |= proved.new_tensor([node.proof is not None for node in self.nodes])
         return proved
@@ -271,7 +266,7 @@ class State:
 
     def headroom(self) -> Tensor:
         """`[B]`, an upper bound on what all further computation could gain."""
-        return torch.cat([piece.beliefs.headroom() for piece in self.pieces(self._rows)])
+        return self.beliefs.headroom()
 
     def myopic(self, slots: Tensor | None = None) -> Tensor:
         """Gross myopic VOC of the menu `[B, M]`, or of `slots [B, J]`."""

@@ -1,0 +1,104 @@
+"""Outcomes in the true worlds, for kernels that ignore the history.
+
+The k-th run of a computation in a world always has the same random numbers, whichever policy asks for it.
+"""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.history import History, Label
+from ..core.seeds import derive
+from ..inference.batched.base import padded
+from ..inference.batched.hashing import mix, uniforms
+from ..inference.belief import Belief
+from ..inference.conjugate import ConjugatePosterior
+from ..program.runner import Program
+from ..program.structure.tracing import Unstructured
+from ..program.worlds import Worlds
+
+FIRST_RUNS = 8
+
+
+class NormalNoise:
+    """For computations that each show one Normal number: its noise is hashed on demand, so none is wasted."""
+
+    def __init__(self, labels: Sequence[Label], means: Tensor, sds: Tensor, seed: int) -> None:
+        self.columns, self.means, self.sds = {label: n for n, label in enumerate(labels)}, means, sds
+        self.keys = torch.tensor([derive(seed, label) for label in labels], device=means.device)
+
+    @classmethod
+    def of(cls, belief: Belief, size: int, seed: int) -> "NormalNoise | None":
+        """The noise for the worlds `belief.worlds(size, seed)`, if the computations are all of that kind."""
+        posterior, labels = belief.posterior, belief.available
+        if not isinstance(posterior, ConjugatePosterior) or belief.problem.reads_history or not labels:
+            return None
+        try:
+            kernels = posterior.structure.kernels(labels, belief.history)
+        except Unstructured:
+            return None
+        if any([reading.family for reading in kernel.readings] != ["normal"] for kernel in kernels):
+            return None
+        terms = zip(*(kernel.readings[0].terms[:3] for kernel in kernels), strict=True)
+        weights, offsets, variances = (torch.from_numpy(np.array(column)) for column in terms)
+        coordinates = posterior.features(size, seed)[:, posterior.structure.groups["normal"].columns[:, 0]]
+        device = belief.program.device
+        return cls(labels, (offsets + coordinates @ weights.T).to(device), variances.sqrt().to(device), seed)
+
+    def outcomes(self, worlds: Tensor, labels: Sequence[Label], numbers: Tensor, runs: Tensor) -> Tensor:
+        columns = numbers.new_tensor([self.columns[label] for label in labels])[numbers]
+        noise = torch.special.ndtri(uniforms(mix(self.keys[columns] + mix((worlds << 32) + runs))))
+        return (self.means[worlds, columns] + self.sds[columns] * noise)[:, None]
+
+
+class SimulatedNoise:
+    """For any kernel: runs it in all the worlds at once, and keeps the outcomes."""
+
+    def __init__(self, program: Program, worlds: Worlds, seed: int) -> None:
+        self.program, self.worlds, self.seed = (
+            program,
+            replace(worlds, sites={}),
+            seed,
+        )  # kernels see only theta
+        self._numbers: dict[Label, int] = {}
+        # Outcomes drawn so far `[pages, worlds, W]`, and the page of each computation's k-th run (0: none yet).
+        self._bank = torch.zeros(1, len(worlds), 1, dtype=torch.float64, device=program.device)
+        self._pages = torch.zeros(0, FIRST_RUNS, dtype=torch.long, device=program.device)
+        self._filled, self._lock = 1, threading.Lock()
+
+    def outcomes(self, worlds: Tensor, labels: Sequence[Label], numbers: Tensor, runs: Tensor) -> Tensor:
+        """`[B, W]`: run `runs` of computations `labels[numbers]`."""
+        with self._lock:
+            own = numbers.new_tensor([self._numbers.setdefault(c, len(self._numbers)) for c in labels])[
+                numbers
+            ]
+            rows, columns = len(self._numbers), max(self._pages.shape[1], 2 ** int(runs.max()).bit_length())
+            if (rows, columns) != self._pages.shape:
+                self._pages = padded(padded(self._pages, columns).T, rows).T.contiguous()
+            for place in (numbers * columns + runs)[self._pages[own, runs] == 0].unique().tolist():
+                number, run = divmod(place, columns)
+                if not self._pages[self._numbers[labels[number]], run]:
+                    self._draw(labels[number], run)
+            return self._bank[self._pages[own, runs], worlds]
+
+    def _draw(self, computation: Label, run: int) -> None:
+        """Simulate the runs around `run`, in stretches that double, so that few calls are made."""
+        first = FIRST_RUNS if self.program.problem.repeat else 1
+        start, count = (0, first) if run < first else (2 ** (run.bit_length() - 1),) * 2
+        worlds = self.worlds.take(
+            torch.arange(count * len(self.worlds), device=self._bank.device) % len(self.worlds)
+        )
+        drawn = self.program.simulate(worlds, computation, History(), derive(self.seed, computation, start))
+        self._bank = padded(self._bank, max(self._bank.shape[2], drawn.shape[1]))
+        if self._filled + count > len(self._bank):
+            self._bank = torch.cat(
+                [self._bank, self._bank.new_zeros(self._filled // 2 + count, *self._bank.shape[1:])]
+            )
+        pages = torch.arange(self._filled, self._filled + count, device=self._bank.device)
+        self._bank[pages, :, : drawn.shape[1]] = drawn.view(count, len(self.worlds), drawn.shape[1])
+        self._pages[self._numbers[computation], start : start + count] = pages
+        self._filled += count
