@@ -200,7 +200,7 @@ def prices(held_out):
 def picture(path):
     import matplotlib.pyplot as plt
 
-    state = play("connect_four", [3, 3, 3, 2, 4, 5, 2, 4])
+    state = play("connect_four", [2, 4, 4, 3, 3, 3, 5, 4, 1, 5, 3, 4, 4, 2])
     figure, panels = plt.subplots(2, 2, figsize=(11, 6.4), layout="constrained")
     for ax, rule in zip(panels.flat, ["uct", "sequential_halving", "bayes_uct", "voc"], strict=True):
         search.tree(state, Budget(400), rule=rule, seed=0).plot(ax)

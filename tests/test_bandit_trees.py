@@ -56,13 +56,13 @@ def test_an_expansion_shows_rewards_and_exposes_children():
 
 
 def test_bandit_trees_have_the_rbf_posterior():
-    problem = bandit_tree(3, length_scale=2.0, noise=0.5, commit=3)
+    problem = bandit_tree(3, length_scale=2.0, noise=0.5)
     belief = infer(problem, [((0, 1, 0), 1.0)], method="exact")
     draws = belief.sample(40_000, seed=0)
     expected = [math.exp(-((leaf - 2) ** 2) / 8) / 1.25 for leaf in range(8)]
     assert draws.mean(0).tolist() == pytest.approx(expected, abs=4 / 200)
     assert belief.decision == (0, 1, 0)
-    assert bandit_tree(2).utilities(torch.tensor([1.0, 3.0, 2.0, 0.0])).tolist() == [3.0, 2.0]
+    assert bandit_tree(2, commit=1).utilities(torch.tensor([1.0, 3.0, 2.0, 0.0])).tolist() == [3.0, 2.0]
 
 
 def test_uct_descends_by_its_score_and_decides_by_visits():
@@ -72,7 +72,8 @@ def test_uct_descends_by_its_score_and_decides_by_visits():
     assert UCT(0.0)(belief, Budget(5)) == (0, 0)
     assert UCT(6.4)(belief, Budget(5)) == (0, 1)
     assert UCT(6.7)(belief, Budget(5)) == (1, 1)
-    assert UCT()(belief, Budget(0)) == Stop((0,))
+    assert UCT()(belief, Budget(0)) == Stop((0, 0))
+    assert UCT()(infer(bandit_tree(2, commit=1), history), Budget(0)) == Stop((0,))
     assert UCT(decide="bayes")(belief, Budget(0)) is STOP
 
 
@@ -98,7 +99,7 @@ def test_uct_runs_beside_dynamic_and_the_optimum(objective):
 
 def test_voc_beats_uct_on_a_correlated_tree():
     policies = {"myopic": Myopic(), "uct": UCT(decide="mean")}
-    result = evaluate(bandit_tree(4, length_scale=2.0, commit=4), policies, Budget(12), episodes=600, seed=0)
+    result = evaluate(bandit_tree(4, length_scale=2.0), policies, Budget(12), episodes=600, seed=0)
     gap = result.compare("uct", "myopic")
     assert gap.value > 2 * gap.stderr
 

@@ -1,4 +1,4 @@
-"""Tree search as a `Problem`: sample leaves or expand nodes, then choose a move at the root.
+"""Tree search as a `Problem`: sample leaves or expand nodes, then choose a move or a path.
 
 A node's label is the tuple of moves that leads to it.
 """
@@ -32,7 +32,12 @@ def _levels(depth: int, branching: int) -> list[list[Path]]:
 
 
 def bandit_tree(
-    depth: int = 7, branching: int = 2, *, length_scale: float = 4.0, noise: float = 0.5, commit: int = 1
+    depth: int = 7,
+    branching: int = 2,
+    *,
+    length_scale: float = 4.0,
+    noise: float = 0.5,
+    commit: int | None = None,
 ) -> Problem:
     """A tree whose leaves have correlated standard Normal values. A computation samples a leaf with noise.
 
@@ -41,18 +46,18 @@ def bandit_tree(
         branching: The number of moves at each node.
         length_scale: Leaves d places apart have correlation exp(-d² / (2 length_scale²)).
         noise: The standard deviation of a sample.
-        commit: How many moves are decided now. A decision is worth the best leaf below it, as later moves are
-            taken to be played well. 1 is tree search's root move; `depth` picks a leaf.
+        commit: How many moves are decided now; a decision is worth the best leaf below it. The default, all
+            of them, picks a leaf, and keeps the whole problem linear-Gaussian. 1 picks the root move only.
     """
     levels = _levels(depth, branching)
-    decisions = levels[arguments.count("commit", commit, most=depth)]
+    decisions = levels[depth if commit is None else arguments.count("commit", commit, most=depth)]
     places = {leaf: place for place, leaf in enumerate(levels[-1])}
     line = torch.arange(len(places), dtype=torch.float64) / arguments.positive("length_scale", length_scale)
     correlation = ((1 - NUGGET) * torch.exp(-0.5 * (line[:, None] - line) ** 2)).fill_diagonal_(1)
     leaves = gaussian_arms(len(places), noise=arguments.positive("noise", noise), correlation=correlation)
 
     def best_below(values: Tensor) -> Tensor:
-        return values if commit == depth else values.reshape(len(decisions), -1).amax(-1)
+        return values if decisions is levels[-1] else values.reshape(len(decisions), -1).amax(-1)
 
     return Problem(
         leaves.prior,
