@@ -36,7 +36,7 @@ def expected_maximum(gaps: Tensor, slopes: Tensor) -> Tensor:
     inner = (column > 0) & (column < count - 1) & (gaps > 0)
     hull = _hull(gaps, slopes, inner, count)
     gaps, slopes, rows = gaps[hull], slopes[hull], places[hull] // count
-    rises = slopes.diff() * (rows.diff() == 0)
+    rises = slopes.diff().masked_fill_(rows.diff() != 0, 0)
     return gaps.new_zeros(shape.numel()).index_add_(0, rows[1:], excess(gaps.diff().abs(), rises)).view(shape)
 
 
