@@ -2,6 +2,7 @@
 
 import ast
 import re
+import unicodedata
 import warnings
 from collections.abc import Hashable, Iterable
 from functools import cached_property
@@ -35,9 +36,9 @@ def literal(text: str) -> Any:
 
 def label_text(label: Hashable) -> str:
     """A label as a cell that reads back as itself and that no spreadsheet takes for a formula."""
-    if isinstance(label, str) and re.fullmatch(r"[^\W\d_][^;,]*(?<! )", label) and label.isprintable():
-        if literal(label) == label:
-            return label
+    wordy = isinstance(label, str) and re.fullmatch(r"[^\W\d_][^;,]*(?<! )", label) and label.isprintable()
+    if wordy and literal(str(label)) == label:
+        return str(label)
     # A spreadsheet that splits on semicolons would start a new cell after one.
     return repr(label).replace(";", r"\x3b")
 
@@ -55,13 +56,16 @@ class Labels:
             table.setdefault(_loosely(str(label)), []).append(label)
         return table
 
-    def find(self, cell: Any) -> Hashable:
-        spellings = (literal(cell), cell, cell.strip()) if isinstance(cell, str) else (cell,)
+    def find(self, cell: Any, typed: bool) -> Hashable:
+        """The label in `cell`. In a `typed` table, such as a DataFrame, "1" is a string before it is a number."""
+        spellings = [cell] * typed + ([literal(cell), cell, cell.strip()] if isinstance(cell, str) else [])
         for spelling in spellings:
             try:
                 return self._exact[spelling]
             except (KeyError, TypeError):
                 continue
+        if not str(cell).strip():
+            raise HistoryError("the computation is missing.")
         alike = self._loose.get(_loosely(str(cell)), [])
         if len(alike) == 1:
             return alike[0]
@@ -72,7 +76,7 @@ class Labels:
 
 def _loosely(text: str) -> Hashable:
     """A label without its case, spaces, quotes and brackets, and without the decimals of a whole number."""
-    text = re.sub(r"^([+-]?\d+)[.,]0+$", r"\1", text.strip().replace("−", "-"))
+    text = re.sub(r"^([+-]?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFC", text).strip().replace("−", "-"))
     return tuple(" ".join(item.split()).strip("'\"‘’“”()[] ").casefold() for item in re.split("[,;]", text))
 
 

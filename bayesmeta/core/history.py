@@ -50,8 +50,8 @@ def named_step(error: HistoryError) -> tuple[int, str] | None:
 class History(Sequence[Step]):
     """An immutable sequence of `(computation, outcome)` pairs. Scalar outcomes are Python numbers."""
 
-    # A history is the first `_length` of a list that only ever grows. It shares that list with its prefixes and
-    # with its first continuation, so that neither costs a copy.
+    # A history is the first `_length` of a list that only ever grows. It shares that list with its prefixes
+    # and with its first continuation, so that neither costs a copy.
     __slots__ = ("_length", "_steps")
     _steps: list[Step]
     _length: int

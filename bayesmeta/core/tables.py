@@ -61,8 +61,10 @@ def read_csv(path: Any, problem: Any, empty: Any, decimal: str | None, encoding:
         ) from None
     lines = list(io.StringIO(text, newline=""))
     start, delimiter = _header(lines, name)
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
-    rows, line = [], start + 1
+    # An unclosed quote swallows every later line, and then this empty one too.
+    reader = csv.reader([*lines[start:], "\n"], delimiter=delimiter, skipinitialspace=True)
+    rows: list[Row] = []
+    line = start + 1
     limit = csv.field_size_limit(MAX_FILE_BYTES)  # one cell may hold a long array
     try:
         for cells in reader:
@@ -70,7 +72,9 @@ def read_csv(path: Any, problem: Any, empty: Any, decimal: str | None, encoding:
             line = start + reader.line_num + 1
     finally:
         csv.field_size_limit(limit)
-    return _read(rows[0][1], rows[1:], problem, empty, decimal, "," if delimiter == ";" else ".")
+    if rows[-1][1]:
+        raise HistoryError(f"{rows[-1][0]} opens a quote that is never closed. Nothing was imported.")
+    return _read(rows[0][1], rows[1:], problem, empty, decimal, delimiter)
 
 
 def _path(path: Any) -> Any:
@@ -108,7 +112,7 @@ def read_frame(frame: Any, problem: Any, empty: Any, decimal: str | None) -> Any
         frame = frame.reset_index()
     cells = frame.astype(object).where(frame.notna(), "").itertuples(index=False, name=None)
     rows = [(f"Row {index!r} of the frame", row) for index, row in zip(frame.index, cells, strict=True)]
-    return _read(list(frame.columns), rows, problem, empty, decimal, ".")
+    return _read(list(frame.columns), rows, problem, empty, decimal, None)
 
 
 def _blank(cell: Any) -> bool:
@@ -116,7 +120,12 @@ def _blank(cell: Any) -> bool:
 
 
 def _read(
-    header: Sequence[Any], rows: list[Row], problem: Any, history: Any, decimal: str | None, usual: str
+    header: Sequence[Any],
+    rows: list[Row],
+    problem: Any,
+    history: Any,
+    decimal: str | None,
+    delimiter: str | None,
 ) -> Any:
     if decimal is not None:
         one_of("decimal", decimal, (".", ","))
@@ -126,11 +135,12 @@ def _read(
         (name, cells) for name, cells in rows if not all(map(_blank, cells)) and not repeats_header(cells)
     ]
     count("The number of rows", len(rows), least=0, most=MAX_ROWS)
-    numbers = Numbers(sheet.outcome_texts(rows), decimal, usual)
+    numbers = Numbers(sheet.outcome_texts(rows), decimal, "," if delimiter == ";" else ".")
     fixed = None if callable(problem.computations) else Labels(problem.computations)
     for name, cells in rows:
         try:
-            computation = (fixed or Labels(problem.available(history))).find(sheet.computation(cells))
+            labels = fixed or Labels(problem.available(history))
+            computation = labels.find(sheet.computation(cells), typed=delimiter is None)
             outcome = sheet.outcome(cells, model.layout(computation, history), numbers)
         except HistoryError as error:
             raise HistoryError(f"{name}: {error} Nothing was imported.") from None
@@ -168,12 +178,9 @@ class _Sheet:
     def computation(self, cells: Sequence[Any]) -> Any:
         if extra := [cell for cell in cells[self._width :] if not _blank(cell)]:
             raise HistoryError(
-                f"{brief(extra[0])} stands past the last column. Put a cell that holds the delimiter in quotes."
+                f"{brief(extra[0])} stands past the last column. Quote a cell that holds the delimiter."
             )
-        cell = _cell(cells, self._computation)
-        if _blank(cell):
-            raise HistoryError("the computation is missing.")
-        cell = _listed(cell)
+        cell = _listed(_cell(cells, self._computation))
         return tuple(cell) if isinstance(cell, list) else cell
 
     def outcome(self, cells: Sequence[Any], layout: Layout, numbers: Numbers) -> Any:

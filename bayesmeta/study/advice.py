@@ -15,9 +15,22 @@ from ..core.objectives import Certificate, Objective, Price
 from ..core.plotting import COLOURS, axes
 
 ROWS_SHOWN = 10
-TIED_WITHIN = 2.0  # standard errors
+# Values within this many standard errors of each other count as tied.
+TIED_WITHIN = 2.0
 
 Point = tuple[float, float]  # what had been spent, and a value then
+
+
+def tied_with(computation: Label, values: Values) -> tuple[Label, ...]:
+    """The other computations whose values can't be told from this one's."""
+    own = values[computation]
+    rounding = TIE_TOLERANCE * abs(own.value) + 1e-14
+    return tuple(
+        c
+        for c, other in values.items()
+        if c != computation
+        and abs(other.value - own.value) <= TIED_WITHIN * math.hypot(own.stderr, other.stderr) + rounding
+    )
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,24 +69,18 @@ class Advice:
 
     @property
     def ties(self) -> tuple[Label, ...]:
-        """The other computations whose values are equal to that of `choice`, or within two standard errors."""
-        if (own := self.value) is None:
-            return ()
-        near = lambda other: (
-            abs(other.value - own.value)
-            <= (TIED_WITHIN * math.hypot(own.stderr, other.stderr) + TIE_TOLERANCE * abs(own.value) + 1e-14)
-        )
-        return tuple(c for c, estimate in self.values.items() if c != self.choice and near(estimate))
+        """The other computations whose values equal that of `choice`, to within two standard errors."""
+        return () if self.value is None else tied_with(self.choice, self.values)
 
     @property
     def proved(self) -> bool:
-        """Whether `choice` is a `STOP` that no affordable plan can beat, and not merely the best plan found."""
+        """Whether `choice` is a `STOP` that no affordable plan can beat, not merely the best plan found."""
         if self.choice is not STOP or self.certified:
             return self.choice is STOP
         if isinstance(self.objective, Certificate):
             return False
         slack = TIE_TOLERANCE * self.objective.price * min(self.values.costs.values(), default=0) + 1e-14
-        # A sampled estimate's default bound is only three errors above it; perfect information's is a real one.
+        # A sampled estimate may be bounded only by its error, so then perfect information must not pay.
         return all(
             self.exact_belief
             and estimate.upper <= slack

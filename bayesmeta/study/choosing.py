@@ -13,7 +13,7 @@ from ..core.arguments import brief
 from ..core.errors import ArgumentError, BayesmetaError, LimitError, PolicyError
 from ..core.estimates import Values
 from ..core.history import Label
-from ..core.objectives import Certificate, Objective
+from ..core.objectives import Certificate, Objective, Price
 from ..inference.belief import Belief
 from ..planning.dynamic import Options, dynamic_voc
 from ..planning.solver import Optimal
@@ -21,28 +21,39 @@ from ..policies import Dynamic, Myopic
 from ..policy import Policy, checked_decision, resolved
 from ..program.sandbox import seeded
 from ..voc.myopic import affordable
+from ..voc.perfect import evpi
+from .advice import tied_with
 from .fantasies import fantasy_beliefs
-from .pending import choose_with_pending
+from .pending import base_rates, choose_with_pending
 
 VOTERS = 9
 
 
 @dataclass(frozen=True)
 class Move:
-    """A computation, `STOP` or `WAIT`; the dynamic VOC behind it; and a policy's own decision, if it has one."""
+    """A computation, `STOP` or `WAIT`; any dynamic VOC behind it; and any decision of the policy's own."""
 
     choice: Any
     values: Values | None = None
     stop: Stop | None = None
 
 
+def settled(belief: Belief, objective: Objective) -> bool:
+    """Whether the decision is proved beyond improving, so that no result can matter."""
+    if not belief.certifies:
+        return False
+    # A loss of the user's own may go below zero.
+    return isinstance(objective, Certificate) or not belief.problem.loss or evpi(belief, seed=0).upper < 1e-12
+
+
 class Chooser:
-    """A move depends only on the belief, the objective and the seed. What is kept between moves only saves time."""
+    """A move depends on the belief, objective and seed alone. What is kept between moves only saves time."""
 
     def __init__(self, policy: Callable[..., Any] | None) -> None:
         if isinstance(policy, type) or not (policy is None or callable(policy)):
             raise ArgumentError(
-                f"policy must be a function of (belief, objective), such as policies.Myopic(), not {brief(policy)}."
+                f"policy must be a function of (belief, objective), such as policies.Myopic(), not "
+                f"{brief(policy)}."
             )
         self._policy = Dynamic() if policy is None else policy
         self._options = self._policy.options if isinstance(self._policy, Dynamic) else Options()
@@ -67,12 +78,13 @@ class Chooser:
         if (solution := options.solution(belief, objective)) is not None:
             self._solved = solution.policy
             return solution.voc()
-        return dynamic_voc(belief, objective, **vars(replace(options, method="rollout")), seed=seed)
+        values = dynamic_voc(belief, objective, **vars(replace(options, method="rollout")), seed=seed)
+        return _with_ties_parted(values, belief, objective)
 
     def move(self, belief: Belief, objective: Objective, seed: int) -> Move:
         """What to do next, given the objective with what is left of its budget."""
         proving = isinstance(objective, Certificate)
-        if (proving or belief.pending) and belief.certifies and (proving or isinstance(self._policy, Policy)):
+        if (proving or self.follows_values) and settled(belief, objective):
             return Move(STOP)
         if self.follows_values:
             values = self.values(belief, objective, seed)
@@ -84,7 +96,7 @@ class Chooser:
         if answer is WAIT and not belief.pending:
             raise PolicyError("A policy returned WAIT, but nothing is pending.")
         if answer is STOP or answer is WAIT or isinstance(answer, Stop) or not costs:
-            if belief.pending and not belief.certifies:
+            if belief.pending and not settled(belief, objective):
                 return Move(WAIT)
             if proving and costs:
                 raise PolicyError("A policy stopped before a decision was proved, which Certificate forbids.")
@@ -94,8 +106,8 @@ class Chooser:
         if belief.pending and answer in belief.problem.available(belief.history):
             return Move(WAIT)  # it is running already, or what is reserved leaves too little for it
         raise PolicyError(
-            f"A policy chose {brief(answer)}, which is not available or costs more than the {objective.budget:g} "
-            f"left. It can choose among {brief(list(costs))}, or return bm.STOP."
+            f"A policy chose {brief(answer)}, which is not available or costs more than the "
+            f"{objective.budget:g} left. It can choose among {brief(list(costs))}, or return bm.STOP."
         )
 
     def _answer(self, belief: Belief, objective: Objective, seed: int, costs: dict[Label, float]) -> Any:
@@ -118,6 +130,30 @@ class Chooser:
                 belief, objective, seed, myopic_price=policy.cost_weight * objective.price
             ).best
         return _elected(policy, belief, objective, seed, costs)
+
+
+def _with_ties_parted(values: Values, belief: Belief, objective: Objective) -> Values:
+    """The values with the base policy's favourite as `best`, among those that rollouts can't tell apart.
+
+    Over a long horizon all first steps look alike, and the luckiest estimate is little better than a random pick.
+    """
+    cheapest = min(values.costs.values())
+    if (
+        values.best is STOP
+        or not values[values.best].stderr
+        or not objective.after(cheapest).affords(cheapest)
+    ):
+        return values
+    rivals = [
+        c for c in tied_with(values.best, values) if values[c].value > 0 or not isinstance(objective, Price)
+    ]
+    if not rivals:
+        return values
+    tied = [values.best, *rivals]
+    rates = belief.plan(
+        objective.budget, lambda root: base_rates(root, root.budget.new_ones(1), tied, objective)
+    )
+    return Values(values, values.quantity, values.costs, objective, tied[int(rates.argmax())])
 
 
 def _elected(

@@ -82,7 +82,7 @@ def _after(found: Fantasies, computation: object, seed: int) -> Fantasies:
 
 
 def fantasy_beliefs(belief: Belief, count: int, seed: int) -> Iterator[Belief]:
-    """`count` beliefs after drawn results of `belief.pending`, for policies that take one belief at a time."""
+    """`count` beliefs after drawn results of `belief.pending`, for policies that take one at a time."""
     program, worlds = belief.program, belief.worlds(count, seed)
     for row in range(count):
         world, history = worlds.take(torch.tensor([row], device=program.device)), belief.history

@@ -1,7 +1,7 @@
 """Tells whether two problems are the same, by what their functions do at fixed values of every site.
 
-No random stream or source text is involved, so a problem matches itself when it is rebuilt, reworded or run on
-another torch. The probes are part of the storage format: changing them needs a new format version.
+No random stream or source text is involved, so a problem matches itself when it is rebuilt, reworded or run
+on another torch. The probes are part of the storage format: changing them needs a new format version.
 """
 
 import hashlib
@@ -43,8 +43,7 @@ Fingerprint = dict[str, dict[str, Any]]  # for each aspect, a digest of its `tex
 def fingerprint(problem: Problem) -> Fingerprint:
     """What the problem's functions answered, by the aspect that a difference would be blamed on."""
     probe = _Probe(problem)
-    decisions = problem.decisions_at(History())
-    labels = len(problem.available(History())) + (0 if problem.utilities else len(decisions))
+    labels = len(problem.available(History())) + len(problem.decisions_at(History()))
     with sandbox(0, torch.device("cpu")):
         for world in range(max(2, min(MAX_WORLDS, RUNS // max(1, labels)))):
             probe.walk(world, DEPTH if problem.reads_history and world < WALKS else 1)
@@ -56,7 +55,8 @@ def fingerprint(problem: Problem) -> Fingerprint:
 
 def difference(stored: Fingerprint, own: Fingerprint) -> str | None:
     """The first aspect in which two fingerprints differ by more than rounding."""
-    for aspect in stored | own:
+    # Labels come first, as their number steers the other probes.
+    for aspect in sorted(stored | own, key=lambda aspect: aspect not in ("computations", "decisions")):
         if aspect not in stored or aspect not in own or stored[aspect]["text"] != own[aspect]["text"]:
             return aspect
         then, now = (np.array(side[aspect]["numbers"], dtype=float) for side in (stored, own))
@@ -180,7 +180,7 @@ class _Probe:
         return None
 
     def _positions(self, shape: Sequence[int]) -> Tensor:
-        """Numbers in (0, 1) that differ between elements, and for each element fill the range over the worlds."""
+        """Numbers in (0, 1) that differ between elements. Over the worlds, each element's fill the range."""
         start, self._drawn = self._drawn, self._drawn + math.prod(shape)
         strides = (torch.arange(start, self._drawn) * 2.0 + 2.3).sqrt()
         return (0.001 + 0.998 * ((self._world + 1) * strides % 1)).reshape(tuple(shape))

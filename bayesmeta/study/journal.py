@@ -21,10 +21,11 @@ from .ledger import Event, Ledger
 from .storage import Storage
 
 INFERENCE_OPTIONS = ("method", "particles", "seed", "device")
+MAX_PLACES_TRIED = 16
 
 
 class Journal:
-    """The state of one study. Its belief is a function of the events alone, however they reached this process."""
+    """The state of one study. Its belief is a function of the events alone, wherever they were recorded."""
 
     def __init__(
         self,
@@ -88,16 +89,31 @@ class Journal:
         began = History((e.computation, e.outcome) for e in self.ledger.events if e.kind == "past")
         if past and past != began and past != self.ledger.history[: len(began)]:
             raise storage.refusal(
-                f"holds a study that began with another history, of {len(began)} steps: {brief(list(began))}. "
-                "Pass that history or none, and add new results with tell()."
+                f"holds a study that began with another history, of {len(began)} steps: "
+                f"{brief(list(began))}. Pass that history or none, and add new results with tell()."
             )
 
     def sync(self) -> Ledger:
         """The ledger, with whatever other processes have added."""
         with self.lock:
             for event in self.storage.since(len(self.ledger.events)) if self.storage else ():
-                self.ledger.apply(event)
+                try:
+                    self._apply(event)
+                except (LookupError, TypeError) as error:
+                    assert self.storage is not None
+                    raise self.storage.refusal(f"is damaged: {event} fits no earlier event.") from error
             return self.ledger
+
+    def _apply(self, event: Event, history: History | None = None) -> None:
+        known = len(self.ledger.events)
+        try:
+            self.ledger.apply(event, history)
+        except KeyboardInterrupt:  # which may have left the event half applied
+            ledger = Ledger()
+            for earlier in [*self.ledger.events[:known], event]:
+                ledger.apply(earlier)
+            self.ledger = ledger
+            raise
 
     def commit(self, propose: Callable[[Ledger], Event | None]) -> Event | None:
         """Record the event that `propose` makes of the latest ledger, if any. It is durable on return.
@@ -111,7 +127,7 @@ class Journal:
                     event, belief = self._admitted(event)
                 event = replace(event, time=_now())
                 if self.storage is None or self.storage.append(len(self.ledger.events), event):
-                    self.ledger.apply(event, belief and belief.history)
+                    self._apply(event, belief.history if belief else None)
                     if belief is not None:
                         self._fitted = belief, (self.ledger.anchor, self.ledger.rewrites)
                     return event
@@ -156,9 +172,10 @@ class Journal:
             place = len(order)
             while place and order[place - 1] > event.step:
                 place -= 1
-            places = list(dict.fromkeys([place, len(order), *range(len(order), max(place - 8, 0) - 1, -1)]))[
-                :16
-            ]
+            # Failing that, it may stand anywhere among the results that came in while it ran.
+            first = min(place, self.ledger.began.get(event.step, place))
+            others = sorted(range(first, len(order) + 1), key=lambda other: abs(other - place))
+            places = list(dict.fromkeys([place, first, len(order), *others[:MAX_PLACES_TRIED]]))
         for place in places:
             try:
                 return self._fitted_with(replace(event, place=place))

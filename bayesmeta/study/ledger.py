@@ -11,12 +11,12 @@ class Event:
     """One entry of a study's log.
 
     Attributes:
-        kind: "past" is a step of the history that the study began with. "resume" takes over a pending step whose
-            worker is gone. "stop" notes that the policy chose its own decision, which is then the `outcome`.
+        kind: "past" is a step of the history that the study began with. "resume" takes over a pending step
+            whose worker is gone. "stop" notes a decision of the policy's own, which is then the `outcome`.
         cost: Reserved by "ask"; the step's whole charge after "tell" and "fail".
         place: Where a result stands in the history.
-        refit: Whether the belief after a result was inferred afresh, not updated. Reopening does the same, and
-            so arrives at the same rounding.
+        refit: Whether the belief after a result was inferred afresh, not updated. Reopening does the same,
+            and so arrives at the same rounding.
         value: The computation's VOC when it was asked for, if the policy worked it out.
         worker: Who asked.
         note: Why a step failed, if it did so in `run`.
@@ -54,6 +54,7 @@ class Ledger:
     Attributes:
         records: Each step, by number.
         workers: The pending steps, oldest first, and who asked for each.
+        began: How long `history` was when each step began.
         order: The step at each place of `history`.
         anchor: How much of `history` the belief was last inferred from afresh.
         revision: How many events have changed what is known, pending or spent.
@@ -69,6 +70,7 @@ class Ledger:
         self.failed: dict[Label, list[int]] = {}
         self.told: set[Label] = set()
         self.history = History()
+        self.began: dict[int, int] = {}
         self.order: list[int] = []
         self.spend: list[float] = []
         self.anchor = self.revision = self.rewrites = 0
@@ -115,6 +117,7 @@ class Ledger:
     def _record(self, event: Event) -> None:
         if event.step == len(self.records):
             self.records.append(Record(event.step, event.computation, "pending"))
+            self.began[event.step] = len(self.history)
         old = self.records[event.step]
         if event.kind == "correct":
             new = replace(old, outcome=event.outcome, replaced=(*old.replaced, old.outcome))

@@ -16,23 +16,24 @@ from ..core.errors import LimitError
 from ..core.estimates import TIE_TOLERANCE, Estimate, Values
 from ..core.history import Label
 from ..core.objectives import Certificate, Objective, Price
+from ..inference.batched.base import Unlistable
 from ..inference.batched.state import State
 from ..inference.belief import Belief
+from ..planning.allowance import TooLarge
 from ..planning.backups import Backups
 from ..planning.dynamic import VALUES_SECONDS, Options
-from ..planning.rollouts import GROUPS
-from ..planning.scripts import find_scripts
+from ..planning.rollouts import GROUPS, error, group_size, script_table
+from ..planning.scripts import Script, find_scripts
 from ..planning.solver import bounds
 from ..planning.strategy import Strategy
-from ..planning.tuning import error, group_size, script_table, tuned
+from ..planning.tuning import tuned
 from ..voc.myopic import affordable
 from ..voc.perfect import evpi
+from .advice import TIED_WITHIN
 from .fantasies import Fantasies, fantasise
 
 ROLLED_FANTASIES = 8
 ROLLED_COMPUTATIONS = 6
-# Computations whose values are within this many errors of each other count as tied.
-TIED_WITHIN = 2.0
 NO_INFORMATION = 1e-9  # nats
 MAX_COSTS_TRIED = 3
 
@@ -57,7 +58,7 @@ class Table:
         return self.groups.take_along_dim(_slots(self.fantasies.states, computations)[..., None], 1)
 
     def best(self, objective: Objective) -> Tensor:
-        """`[G]`, the value of choosing once the results are in. Half of the groups choose for the other half."""
+        """`[G]`, the value of choosing once the results are in. Half of the groups choose for the rest."""
         halves = self.groups.chunk(2, -1)
         picks = (half.mean(-1).argmax(1)[:, None, None] for half in reversed(halves))
         best = torch.cat([half.take_along_dim(n, 1)[:, 0] for half, n in zip(halves, picks, strict=True)], -1)
@@ -66,7 +67,7 @@ class Table:
         return self.mean(best.masked_fill(best.mean(-1, keepdim=True) < 0, 0))
 
     def stderr(self, values: Tensor) -> Tensor:
-        """The error `[C]` of the mean of `values [F, C, G]`, from the rollouts and from drawing the fantasies."""
+        """The error `[C]` of the mean of `values [F, C, G]`, from the rollouts and the fantasies."""
         variance = error(self.mean(values)).square() if values.shape[-1] > 1 else 0 * values[0, :, 0]
         if not self.fantasies.listed:
             spread = self.mean((values.mean(-1) - self.mean(values).mean(-1)).square())
@@ -105,7 +106,8 @@ def dynamic_table(fantasies: Fantasies, objective: Objective, options: Options, 
             return Table(fantasies, lower[..., None], fantasies.listed and lower.equal(upper))
     fantasies = fantasies.thinned(ROLLED_FANTASIES, seed)
     if (summed := options.summed(fantasies.states, objective)) is not None:
-        return Table(fantasies, summed.values(fantasies.states, seed)[..., None])
+        with suppress(TooLarge, Unlistable):
+            return Table(fantasies, summed.values(fantasies.states, seed)[..., None])
     return Table(fantasies, _rolled(fantasies, objective, options, seed))
 
 
@@ -123,7 +125,7 @@ def _rolled(fantasies: Fantasies, objective: Objective, options: Options, seed: 
     entries = []
     for row, single in enumerate(states.pieces(1)):
         slots = {int(labels[row, slot]): slot for slot in single.open[0].nonzero()[:, 0].tolist()}
-        scripts = [(number,) for number in favourites if number in slots]
+        scripts: list[Script] = [(number,) for number in favourites if number in slots]
         scripts += find_scripts(single, objective, seconds / 4 / len(states), seed) if slots else []
         entries += [(row, slots[script[0]], script) for script in scripts]
     length = min(steps + 1, float(states.budget[0]) / (states.rules.cheapest or 1e-300))
@@ -184,6 +186,13 @@ def choose_with_pending(
     return belief.plan(objective.budget, work) if costs else Values({}, quantity, costs, objective, WAIT)
 
 
+def base_rates(states: State, weights: Tensor, offered: list[Label], objective: Objective) -> Tensor:
+    """`[C]`, how the base policy rates each computation on average, as a share of the highest."""
+    guide = Strategy("information" if isinstance(objective, Certificate) else "repeats")
+    rates = weights @ guide.rates(states, objective).nan_to_num(0).gather(1, _slots(states, offered))
+    return (rates / rates.max().clamp_min(1e-300)).round(decimals=6)
+
+
 def _ranked(
     table: Table, fantasies: Fantasies, offered: list[Label], belief: Belief, objective: Objective
 ) -> list[Label]:
@@ -201,9 +210,7 @@ def _ranked(
     leader = int(means.masked_fill(~useful, -torch.inf).argmax())
     tied = means >= means[leader] - TIED_WITHIN * table.stderr(values - values[:, leader, None]) - slack
     # The base policy's rates, which have no rollout noise, part the tied; after that, work is spread out.
-    guide = Strategy("information" if isinstance(objective, Certificate) else "repeats")
-    rates = fantasies.weights @ guide.rates(states, objective).nan_to_num(0).gather(1, slots)
-    rates = (rates / rates.max().clamp_min(1e-300)).round(decimals=6)
+    rates = base_rates(states, fantasies.weights, offered, objective)
     merits = torch.stack([tied.double(), torch.where(tied, rates, means)], -1).tolist()
     places = sorted(useful.nonzero()[:, 0].tolist(), key=lambda n: (*merits[n], -running[offered[n]], -n))
     return [offered[place] for place in reversed(places)]

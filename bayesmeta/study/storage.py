@@ -124,7 +124,8 @@ class Storage:
     def _length(self, database: sqlite3.Connection, known: int) -> int:
         """How many events there are, in a file that must still hold the `known` ones."""
         identity, length = database.execute(
-            "SELECT value, (SELECT coalesce(max(number) + 1, 0) FROM events) FROM study WHERE name = 'identity'"
+            "SELECT value, (SELECT coalesce(max(number) + 1, 0) FROM events) "
+            "FROM study WHERE name = 'identity'"
         ).fetchone() or (None, 0)
         if identity != self._identity or length < known:
             raise self.refusal("has been replaced since this Study opened it. Open it again.")

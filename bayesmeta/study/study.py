@@ -21,7 +21,7 @@ from ..voc.myopic import affordable
 from ..voc.perfect import evpi
 from . import workers
 from .advice import Advice, Point
-from .choosing import Chooser, Move
+from .choosing import Chooser, Move, settled
 from .journal import Journal
 from .ledger import Event, Ledger, Record
 from .surprises import surprises
@@ -149,7 +149,7 @@ class Study:
             decision=belief.decision if move.stop is None else move.stop.decision,
             risk=belief.risk,
             evpi=evpi(belief, seed=seed),
-            certified=belief.certifies and (move.stop is None or move.stop.decision == belief.decision),
+            certified=settled(belief, left) and (move.stop is None or move.stop.decision == belief.decision),
             exact_belief=belief.method == "exact",
             surprises=surprises(self._prior, belief, ledger.order, seed) if belief.history else (),
             pending=ledger.pending,
@@ -208,9 +208,9 @@ class Study:
         """Record a result, asked for or not. If this raises, nothing has changed.
 
         Args:
-            cost: What it really cost. By default, what was reserved, or charged for the failure that it replaces.
-            step: The step that it answers. By default the computation's oldest pending step; failing that, its
-                latest failed step; failing that, a new one. `len(study.steps)` always makes a new one.
+            cost: What it really cost. By default, what was reserved or charged for the step.
+            step: The step that it answers. By default the computation's oldest pending step; if there is
+                none, its latest failed step, or else a new one. `len(study.steps)` always makes a new one.
         """
 
         def propose(ledger: Ledger) -> Event:
@@ -287,7 +287,8 @@ class Study:
                 continue
             if waited < QUIET_SECONDS <= waited + POLL_SECONDS:
                 warnings.warn(
-                    f"Waiting for other workers' results of {self.pending}. If they are gone, call fail() for each.",
+                    f"Waiting for other workers' results of {self.pending}. If they are gone, call fail() "
+                    "for each.",
                     stacklevel=2,
                 )
             time.sleep(POLL_SECONDS if waited < QUIET_SECONDS else 1.0)
@@ -325,7 +326,8 @@ class Study:
         return self.recommend().plot(ax)
 
     def __repr__(self) -> str:
-        return f"Study({self.objective}, results={len(self.history)}, pending={self.pending}, spent={self.spent:g})"
+        state = f"results={len(self.history)}, pending={self.pending}, spent={self.spent:g}"
+        return f"Study({self.objective}, {state})"
 
 
 def _record(ledger: Ledger, step: int) -> Record:

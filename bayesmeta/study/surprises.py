@@ -11,11 +11,12 @@ from ..core import seeds
 from ..core.arguments import brief
 from ..core.history import History, Label
 from ..inference.belief import Belief
+from ..program.kernel import LOOSE, close
 from ..program.worlds import Worlds
 
 REPLICAS = 4_000
-# A pattern is reported if at most this many replicas match it. Eight are checked, so a true model gets a false
-# alarm at most 8 × 2 / 4,001 of the time.
+# A pattern is reported if at most this many replicas match it. Eight are checked, so a true model gets a
+# false alarm at most 8 × 2 / 4,001 of the time.
 MATCHES = 1
 MAX_RESULTS = 500
 MAX_NUMBERS = 2**21
@@ -31,8 +32,8 @@ _PATTERNS = (
 def surprises(prior: Belief, belief: Belief, steps: Sequence[int], seed: int) -> tuple[str, ...]:
     """A sentence for each computation whose latest results the model hardly ever produces.
 
-    Replicas from the posterior show results that disagree with each other, and those from the prior show results
-    that disagree with it. `steps` numbers the places of the history.
+    Replicas from the posterior show results that disagree with each other, and those from the prior show
+    results that disagree with it. `steps` numbers the places of the history.
     """
     problem, history = belief.problem, belief.history
     start = max(0, len(history) - (8 if belief.program.loops else MAX_RESULTS))
@@ -53,7 +54,7 @@ def surprises(prior: Belief, belief: Belief, steps: Sequence[int], seed: int) ->
 
 
 def _unmatched(source: Belief, history: History, groups: list[list[int]], seed: int) -> list[tuple[int, int]]:
-    """The patterns that are more extreme in the results than in the replicas, each with a place that shows it."""
+    """The patterns that are more extreme in the results than in the replicas, each with a place in it."""
     groups = [own for own in groups if history[own[0]][1] is not None]
     if not groups:
         return []
@@ -64,14 +65,14 @@ def _unmatched(source: Belief, history: History, groups: list[list[int]], seed: 
     limits = scores[:, :, 1:].amax(0).topk(MATCHES + 1).values[:, -1:]
     return [
         (pattern, groups[group][scored[group][1]])
-        for pattern, group in (scores[:, :, 0].T > limits * (1 + 1e-6) + 1e-3).nonzero().tolist()
+        for pattern, group in (limits * (1 + 1e-6) + 1e-3 < scores[:, :, 0].T).nonzero().tolist()
     ]
 
 
 def _scores(
     source: Belief, worlds: Worlds, history: History, places: list[int], seed: int
 ) -> tuple[Tensor, int]:
-    """`[patterns, 1 + REPLICAS]` for one kernel's results and their replicas, and which result is furthest out."""
+    """`[patterns, 1 + REPLICAS]` for one kernel's results and their replicas; and its furthest result."""
     program, computation, before = source.program, history[places[0]][0], history[: places[0]]
     seen = program.flatten(program.kernel(computation, before), [history[place][1] for place in places])
     size = sum(leaf.numel() for leaf in tree_leaves((worlds.sites, worlds.theta))) + REPLICAS * seen.shape[1]
@@ -82,8 +83,10 @@ def _scores(
         drawn = program.simulate(repeated, computation, before, seeds.derive(seed, number))
         pieces.append(drawn.view(len(piece), REPLICAS, -1)[..., :columns])
     results = torch.cat([seen[:, None, :columns], torch.cat(pieces)], 1)  # [results, 1 + REPLICAS, width]
+    revealed = close(results, results[:, :1], LOOSE).all(1, keepdim=True)  # all that differs is rounding
+    results = torch.where(revealed, results[:, :1], results)
     # The real results count in the scale too, which keeps them exchangeable with the replicas.
-    scale = results.std((0, 1)).maximum(1e-6 * results.abs().amax((0, 1))).clamp_min(1e-300)
+    scale = results.std((0, 1)).maximum(1e-9 * results.abs().amax((0, 1))).clamp_min(1e-300)
     standard = (results - results.mean((0, 1))) / scale
     centred, root = standard - standard.mean(0), len(places) ** 0.5
     wander = centred.cumsum(0).abs().amax(0) / root

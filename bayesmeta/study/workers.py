@@ -1,4 +1,4 @@
-"""Who asked for a pending step, so that `run` can tell work in progress from work that a crash left behind."""
+"""Who asked for a pending step, so that `run` can tell work in progress from what a crash left behind."""
 
 import hashlib
 import os

@@ -1,0 +1,112 @@
+"""Studies: the time of `tell` as a study grows, and steered training runs against equal ones.
+
+python -m benchmarks.study tell
+python -m benchmarks.study training
+"""
+
+import argparse
+import random
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import pyro
+import pyro.distributions as dist
+import torch
+
+import bayesmeta as bm
+from tutorials import choose_training_config as tutorial
+
+EARLY, LATE, WINDOW = 100, 10_000, 100
+
+
+def finite_world():
+    rates = torch.tensor([[0.6, 0.4], [0.4, 0.6], [0.5, 0.55]])
+    return bm.Problem(
+        lambda: pyro.sample("world", dist.Categorical(torch.ones(3))),
+        lambda world, arm: pyro.sample("flip", dist.Bernoulli(rates[world, arm])),
+        range(2),
+        decisions=range(2),
+        utilities=lambda world: rates[world],
+    )
+
+
+def tell():
+    """The median over 100 steps. A young and an old study take turns, so that both meet the same machine."""
+    problems = {
+        "Beta-Bernoulli": bm.problems.bernoulli_arms(10),
+        "correlated Gaussian": bm.problems.gaussian_arms(10, correlation=0.5),
+        "enumerated": finite_world(),
+    }
+    print("belief, storage: CPU µs at step 100, at step 10,000, ratio; wall-clock ratio; seconds to reopen")
+    for name, problem in problems.items():
+        for stored in (False, True):
+            with tempfile.TemporaryDirectory() as folder:
+                paths = [Path(folder, f"{n}.db") if stored else None for n in range(2)]
+                young, old = (bm.Study(problem, bm.Budget(1e6), path=path, seed=0) for path in paths)
+                for study, steps in ((young, EARLY), (old, LATE)):
+                    for step in range(steps - WINDOW // 2):
+                        study.tell(step % 2, step // 2 % 2)
+                times = [[timed_tell(study, step) for study in (young, old)] for step in range(WINDOW)]
+                (early, early_wall), (late, late_wall) = torch.tensor(times).median(0).values.tolist()
+                started = time.process_time()
+                assert (
+                    not stored
+                    or bm.Study(problem, old.objective, path=paths[1]).belief.history == old.history
+                )
+                print(
+                    f"{name}, {'SQLite' if stored else 'memory'}: {early * 1e6:.0f}, {late * 1e6:.0f}, "
+                    f"{late / early:.2f}; {late_wall / early_wall:.2f}; {time.process_time() - started:.1f}",
+                    flush=True,
+                )
+
+
+def timed_tell(study, step):
+    cpu, wall = time.process_time(), time.perf_counter()
+    study.tell(step % 2, step // 2 % 2)
+    return time.process_time() - cpu, time.perf_counter() - wall
+
+
+def training(runs=30, studies=30):
+    """Train every configuration `runs` times, then replay each method on draws from those results."""
+    results = {
+        config: [tutorial.train(config, runs * place + run) for run in range(runs)]
+        for place, config in enumerate(tutorial.CONFIGS)
+    }
+    means = {config: statistics.mean(own) for config, own in results.items()}
+    print("mean accuracy:", {config: round(mean, 3) for config, mean in means.items()})
+    rng = random.Random(0)
+    replay = lambda config: rng.choice(results[config])
+
+    def steered(seed):
+        study = bm.Study(
+            tutorial.problem, bm.Price(tutorial.PRICE, tutorial.BUDGET), tutorial.policy, seed=seed
+        )
+        return study.run(replay), study.spent
+
+    def same_model(repeats):
+        history = [(config, replay(config)) for config in tutorial.CONFIGS * repeats]
+        return bm.infer(tutorial.problem, history).decision, len(history)
+
+    methods = {"study": [steered(seed) for seed in range(studies)]}
+    for n in (1, 2, 3):
+        methods[f"equal × {n}"] = [
+            (tutorial.best_of_equal_runs(replay, n), n * len(means)) for _ in range(1_000)
+        ]
+        methods[f"equal × {n}, with the study's model"] = [same_model(n) for _ in range(1_000)]
+    for name, trials in methods.items():
+        regrets = [100 * (max(means.values()) - means[config]) for config, _ in trials]
+        print(
+            f"{name}: {statistics.mean(spent for _, spent in trials):.1f} runs, {statistics.mean(regrets):.2f} ± "
+            f"{statistics.stdev(regrets) / len(regrets) ** 0.5:.2f} points of accuracy behind the best"
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("topic", choices=["tell", "training"])
+    torch.set_num_threads(1)
+    {"tell": tell, "training": training}[parser.parse_args().topic]()
