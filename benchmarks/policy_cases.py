@@ -95,7 +95,7 @@ def goal_graphs(data):
 def models(data):
     baselines = PRICED | {"VOCPerCost": PLAIN}
     objective, history = bm.Price(1.0, budget=20), eight_models.history
-    yield Case("eight models, price 1", eight_models.problem, objective, baselines, 1_024, 8_000, history)
+    yield Case("eight models, price 1", eight_models.problem, objective, baselines, 1_024, 20_000, history)
 
 
 def process(data):
@@ -145,10 +145,11 @@ def captions(data):
     baselines = {
         "SequentialHalving": grid(decide=("bayes", "own")),
         "OCBA": grid(initial=(1, 5), means=MEANS),
-        "TopTwoThompson": grid(beta=(0.5, 0.75)),
     }
-    for budget in (500, 2_000):
-        yield Case(f"captions, budget {budget}", problem, bm.Budget(budget), baselines, 512, 256, world=world)
+    # Top-two sampling is slow at the larger budget, so there it keeps the 0.5 that wins at the smaller.
+    for budget, betas in ((500, grid(beta=(0.5, 0.75))), (2_000, PLAIN)):
+        rules = baselines | {"TopTwoThompson": betas}
+        yield Case(f"captions, budget {budget}", problem, bm.Budget(budget), rules, 512, 256, world=world)
 
 
 SUITES = {
