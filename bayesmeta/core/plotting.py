@@ -1,5 +1,6 @@
 """The look that every plot shares. Matplotlib is imported on use."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,13 +27,18 @@ def interval_plot(
     ax: Any = None,
 ) -> Any:
     """One row a name, with bars of two standard errors, and the row of `best` marked."""
-    ax = axes(ax, (6.4, 1.4 + 0.28 * len(names)))
+    ax = axes(ax, (6.4, 1.6 + 0.28 * len(names)))
     for row, (name, value, error) in enumerate(zip(names, values, errors, strict=True)):
         colour, marker = (COLOURS[3], "D") if name == best else (COLOURS[0], "o")
-        ax.errorbar(value, row, xerr=2 * error, fmt=marker, color=colour, capsize=3)
+        if math.isfinite(value):
+            ax.errorbar(value, row, xerr=2 * error or None, fmt=marker, color=colour, capsize=3)
+        else:  # such as the cost of a certificate that was never reached
+            side = {"x": 0.98, "ha": "right"} if value > 0 else {"x": 0.02, "ha": "left"}
+            ax.text(y=row, s=f"{value:g}", va="center", transform=ax.get_yaxis_transform(), **side)
     ax.set_yticks(range(len(names)), [str(name) for name in names], parse_math=False)
     ax.set_ylim(len(names) - 0.5, -0.5)
-    ax.set_xlabel(f"{labels[0]} (bars: two standard errors)")
+    key = ["diamond: best"] * (best in names) + ["bars: two standard errors"] * any(errors)
+    ax.set_xlabel(f"{labels[0]}\n({'; '.join(key)})" if key else labels[0])
     ax.set_ylabel(labels[1])
     ax.grid(axis="x", alpha=0.3)
     return ax

@@ -9,7 +9,7 @@ import numpy as np
 from ..core.arguments import brief
 from ..core.errors import ArgumentError
 from ..core.estimates import Estimate
-from ..core.objectives import Objective
+from ..core.objectives import Certificate, Objective
 from ..core.plotting import interval_plot
 from ..inference.export import inference_data
 
@@ -76,7 +76,9 @@ class Evaluation:
     def plot(self, ax: Any = None) -> Any:
         """Draw each policy's mean total, and return the Matplotlib axes."""
         summary = self.summary()
-        labels = ("mean total, lower is better", "policy")
+        total = "loss + price × cost" if self.objective.price else "loss"
+        total = "cost of a certificate" if isinstance(self.objective, Certificate) else total
+        labels = (f"mean {total}, lower is better", "policy")
         best = min(summary.index, key=summary["total"].to_dict().get)  # type: ignore[arg-type]
         return interval_plot(
             list(summary.index), list(summary["total"]), list(summary["stderr"]), best, labels, ax
