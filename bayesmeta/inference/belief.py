@@ -66,10 +66,12 @@ class Belief:
 
     @property
     def problem(self) -> Problem:
+        """The problem that this is a belief about."""
         return self._settings.analysis.problem
 
     @property
     def history(self) -> History:
+        """The results that it is conditioned on."""
         return self._history
 
     @property
@@ -162,10 +164,12 @@ class Belief:
 
     @property
     def program(self) -> Program:
+        """The problem's functions, run over many worlds at once."""
         return self._settings.analysis.program
 
     @property
     def posterior(self) -> Posterior:
+        """What the inference engine made."""
         return self._fit[0]
 
     def _seed(self, purpose: str) -> int:
@@ -183,6 +187,7 @@ class Belief:
         return settings.analysis.fit(self.history, settings.method, settings.particles, self._seed("fit"))
 
     def fitted(self) -> "Belief":
+        """This belief, with its inference done."""
         self._fit  # noqa: B018 - a bad step must raise here and not on first use
         return self
 

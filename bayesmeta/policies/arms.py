@@ -172,6 +172,7 @@ class TallyPolicy(ArmPolicy):
         _count(self._tally, ids, self._map(self._rules)[0][labels], outcomes[:, 0])
 
     def counts(self, state: State) -> Tensor:
+        """`[B, K]` samples of each arm so far."""
         return self._tally[0, state.ids]
 
     def estimates(self, state: State) -> Tensor:

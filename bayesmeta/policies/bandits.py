@@ -69,6 +69,7 @@ class Thompson(ArmPolicy):
         return (luck + tied).argmax(-1)
 
     def sampled_arms(self, state: State, playable: Tensor, seed: int) -> Tensor:
+        """`[B]` arms to sample next, drawn at random."""
         return self.winners(self.draws(state, playable, 1, seed), seed)[:, 0]
 
     def scores(self, state: State, playable: Tensor, seed: int) -> Tensor:

@@ -45,6 +45,7 @@ class Dynamic(Policy):
 
     @property
     def options(self) -> Options:
+        """The options that it shares with `dynamic_voc`, checked."""
         return Options(self.method, self.rollouts, self.seconds)
 
     def __getstate__(self) -> dict[str, Any]:
