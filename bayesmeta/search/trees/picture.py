@@ -43,5 +43,5 @@ def effort_plot(root: Node, order: list[Any], title: str, depth: int, ax: Any = 
     ax.yaxis.get_major_locator().set_params(integer=True)
     ax.set_title(title, parse_math=False)
     if any(boxes.values()):
-        ax.legend(fontsize=8, framealpha=0.9)
+        ax.legend(fontsize=8, frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
     return ax
