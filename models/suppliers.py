@@ -9,13 +9,13 @@ import torch
 
 import bayesmeta as bm
 
-PRICES = torch.tensor([100.0, 98.0, 103.0, 96.0, 101.0, 99.0])
+PRICES = torch.tensor([100.0, 99.0, 101.5, 98.5, 100.5, 99.5])
 SUPPLIERS, UNITS = len(PRICES), 50_000
 
 
 def prior():
     typical = pyro.sample("typical_log_defects", dist.Normal(1.0, 0.4))
-    spread = pyro.sample("spread", dist.Gamma(6.0, 10.0))
+    spread = pyro.sample("spread", dist.Beta(4.0, 4.0))
     with pyro.plate("supplier", SUPPLIERS):
         log_defects = pyro.sample("log_defects", dist.Normal(typical, spread))
         delay = pyro.sample("delay", dist.LogNormal(1.5, 0.5))

@@ -9,7 +9,7 @@ from ..core.seeds import generator
 from .mixture import Mixture, noise, uniform
 from .target import Cloud, Target
 
-ACCEPTANCE = 0.7
+ACCEPTANCE = 0.8
 MAX_LEAPS = 24
 MAX_MIXTURE_DIMS = 32
 MAX_TABULATED = 64
@@ -25,15 +25,24 @@ class Tuning:
     refresh: float = 0.5
     sweeps: int = 1
 
+    @property
+    def hard(self) -> bool:
+        """Whether the last mixing needed every kind of move."""
+        return self.sweeps > 5
+
     def copy(self) -> "Tuning":
         return replace(self, steps=dict(self.steps))
 
 
 class Mover:
-    """Moves that leave `target` at inverse temperature `beta` invariant."""
+    """Moves that leave `target` at inverse temperature `beta` invariant.
 
-    def __init__(self, target: Target, tuning: Tuning, seed: int) -> None:
-        self.target, self.tuning = target, tuning
+    Once `settled`, the metric is fitted only once.
+    """
+
+    def __init__(self, target: Target, tuning: Tuning, seed: int, settled: bool = False) -> None:
+        self.target, self.tuning, self.settled = target, tuning, settled
+        self._factors: dict[bool, torch.Tensor] = {}
         self.stream = generator(seed, target.program.device)
         self.beta, self.acceptance = 1.0, 1.0
 
@@ -58,8 +67,10 @@ class Mover:
             cloud = target.evaluate(cloud.free, cloud.whole, cloud.centred, self.beta)
         if cloud.slope is None:
             return cloud
-        factor = _metric(cloud.free, cloud.slope)
-        step = tuning.steps.get(cloud.centred, min(0.8, 1.2 * target.free**-0.25))
+        if not self.settled or cloud.centred not in self._factors:
+            self._factors[cloud.centred] = _metric(cloud.free, cloud.slope)
+        factor = self._factors[cloud.centred]
+        step = tuning.steps.get(cloud.centred, min(0.8, 0.9 * target.free**-0.25))
         # Some particles take far smaller steps, to get through narrow places.
         jitter, small = uniform(cloud.base, self.stream, 2, len(cloud), 1)
         steps = step * (0.75 + 0.5 * jitter) * 100 ** -(10 * small - 9).clamp_min(0)
@@ -73,7 +84,7 @@ class Mover:
                 return cloud
             momentum = momentum + (steps if leap < leaps - 1 else steps / 2) * (moved.slope @ factor)
         cloud = self._accept(cloud, moved, (first.square() - momentum.square()).sum(1) / 2)
-        change = math.exp(1.5 * (self.acceptance - ACCEPTANCE))
+        change = math.exp(2 * (self.acceptance - ACCEPTANCE))
         tuning.steps[cloud.centred] = min(0.9, max(1e-4, step * change))
         return cloud
 

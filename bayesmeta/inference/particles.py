@@ -16,7 +16,8 @@ from .population import ISLANDS, Population
 from .target import Cloud, Target
 
 # What growing a sample may cost, in the units of `Target.cost`.
-GROWTH_BUDGET = 1.5e6
+GROWTH_BUDGET = 1.6e6
+WIDEST = 2**13
 
 
 def equally_weighted(worlds: Worlds, device: torch.device) -> Population:
@@ -62,7 +63,7 @@ class ParticlePosterior:
     def affordable(self) -> int:
         """About how many worlds can be had in a second or two."""
         leaps = self.tuning.length / self.tuning.steps.get(self.cloud.centred, 0.5)
-        evaluations = 2.5 * min(leaps, 24) + 4 * bool(self.target.ranges) + 4 * (self.tuning.sweeps > 3)
+        evaluations = 2.5 * min(leaps, 24) + 4 * bool(self.target.ranges) + 4 * (self.tuning.hard)
         return max(len(self.cloud), int(GROWTH_BUDGET / (self.target.cost * evaluations)))
 
     def conditioned(self, history: History, seed: int) -> Any:
@@ -79,10 +80,12 @@ class ParticlePosterior:
                 0, held // ISLANDS - 1, island_size(size) // ISLANDS, device=device
             ).long()
             return equally_weighted(self.worlds.take(positions[:, thinned].flatten()), device)
-        mover = Mover(self.target, self.tuning.copy(), derive(seed, "growth"))
-        cloud, frees, wholes = replace(self.cloud, slope=None), [], []
-        hard = self.tuning.sweeps > 3
-        for sweep in range(round(size / held)):
+        mover = Mover(self.target, self.tuning.copy(), derive(seed, "growth"), settled=True)
+        hard, frees, wholes = self.tuning.hard, [], []
+        # A call costs more than a few thousand particles do, so each may start several chains.
+        copies = 1 if hard else max(1, min(WIDEST // held, size // (6 * held)))
+        cloud = replace(self.cloud, slope=None).take(positions.repeat(1, copies).flatten())
+        for sweep in range(round(size / len(cloud))):
             cloud = mover.sweep(mover.switched(cloud) if hard else cloud, thorough=hard and sweep % 2 == 1)
             frees.append((cloud.other if cloud.centred else cloud.free).unflatten(0, (ISLANDS, -1)))
             wholes.append(cloud.whole.unflatten(0, (ISLANDS, -1)))

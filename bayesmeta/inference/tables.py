@@ -120,7 +120,7 @@ class _Tabulator:
         return self._normalised(nodes[:, None], masses, widths, defect) if defect < RESOLVED else None
 
     def sampled(self) -> KernelTable:
-        """Boxes of outcomes, each world's chance of a box being estimated from a few predictive draws in it."""
+        """Boxes of outcomes, with each world's chance of a box estimated from a few draws in it."""
         draws, weights = self._draws, self.population.weights
         scaled = standardised(draws)
         cells = Cells(scaled, self.bins)(scaled)

@@ -17,6 +17,7 @@ from ..program.worlds import Worlds
 from .coordinates import Chart, Reader
 from .evidence import Term, pins_of, terms_of
 from .observations import grouped
+from .pooling import Pool
 
 GRAPH_ELEMENTS = 2**20  # a chunk's working size; its gradient keeps some tens of tensors this large
 WHO = "the model"
@@ -120,7 +121,7 @@ class Target:
     def cost(self) -> float:
         """Roughly the time to evaluate one particle, in microseconds. A count, so that seeds reproduce."""
         calls = len(self.chart.slots) + len(self.terms)
-        return 150.0 * calls if self.loops else 0.05 * calls + 0.01 * (self.breadth + self.free)
+        return 150.0 * calls if self.loops else 0.8 + 0.03 * calls + 0.01 * (self.breadth + self.free)
 
     def _one(self, position: Position | None, centred: bool, strict: int) -> tuple[torch.Tensor, ...]:
         """In one world: the log prior, every term's score, and the coordinates as `Reader.found` gives them.
@@ -130,7 +131,8 @@ class Target:
         reader = Reader(self.chart, position, centred, self.pins)
         theta, weight = self.program.prior.run(reader.supply, strict=strict > bool(self.pins), soft=True)
         world, log_prior, found = Guarded(theta), reader.log_prior, [reader.found()]
-        scores = [sum(reader.log_pinned, weight)[None]]
+        scores: list[Any] = [sum(reader.log_pinned, weight)[None]]
+        pool = Pool()
         starts = [self.chart.free, self.chart.whole]
         for term in self.terms:
             how = Scoring(
@@ -138,7 +140,11 @@ class Target:
             )
             if term.chart is None:
                 if position is not None:
-                    scores.append(term.kernel.log_likelihood(world, term.outcomes, how))
+                    quick = term.kernel.shortcut(world)
+                    if how.strict or not pool.add(len(scores), quick, term.outcomes):
+                        scores.append(term.kernel.scored(world, quick, term.outcomes, how))
+                    else:
+                        scores.append(None)
                 continue
             own, size = [], len(term.counts)
             for kind, width in enumerate((term.chart.free, term.chart.whole) if position else ()):
@@ -152,7 +158,7 @@ class Target:
         other, whole = (
             torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*found, strict=True)
         )
-        return sum(log_prior, torch.zeros(())), torch.cat(scores), other, whole
+        return sum(log_prior, torch.zeros(())), pool.joined(scores), other, whole
 
     def _map(self, key: Any, body: Any, inputs: tuple[Any, ...], size: int, seed: int = 0) -> Any:
         with sandbox(seed, self.program.device):
@@ -185,7 +191,8 @@ class Target:
         for some, their_whole in zip(free.split(size), whole.split(size), strict=True):
             wanted = beta is not None and self.differentiable and not self.loops
             with torch.inference_mode(False), torch.set_grad_enabled(wanted):
-                leaf = some.clone().requires_grad_() if wanted else some
+                # With each coordinate contiguous over particles, the model's small tensors vectorise well.
+                leaf = some.T.clone(memory_format=torch.contiguous_format).T.requires_grad_(wanted)
                 log_prior, scores, other = self._map(
                     self._key, body, (leaf, their_whole.clone()), len(some), self.evaluations
                 )

@@ -1,5 +1,6 @@
 """A first look at a kernel, which learns its layout and refuses it early if it has no likelihood."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,7 +8,6 @@ from torch.utils._pytree import tree_map
 
 from .batching import Guarded, UserCodeRaised
 from .kernel import Kernel
-from .laws import site_log_density
 from .prior import Prior
 from .promotion import Promotion
 from .sites import check_repeatable
@@ -52,10 +52,18 @@ def _look(kernel: Kernel, world: Guarded) -> bool:
 
 
 def _fingerprint(kernel: Kernel, world: Guarded) -> list[torch.Tensor]:
-    scores = []
+    found: list[torch.Tensor] = []
 
     def supply(name: str, law: Any) -> torch.Tensor:
-        scores.append(site_log_density(law, example(law)))
+        found.extend(_parameters(law))
         return example(law)
 
-    return [kernel.outcome(world, supply), *scores]
+    return [kernel.outcome(world, supply), *found]
+
+
+def _parameters(holder: Any) -> Iterator[torch.Tensor]:
+    if isinstance(holder, torch.Tensor | float):
+        yield torch.as_tensor(holder)
+    elif isinstance(holder, torch.distributions.Distribution | torch.distributions.Transform | list):
+        for part in holder if isinstance(holder, list) else vars(holder).values():
+            yield from _parameters(part)

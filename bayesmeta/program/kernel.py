@@ -149,7 +149,7 @@ class Kernel:
         escapes: list[int] = []
 
         def supply(name: str, law: Any) -> torch.Tensor:
-            sites.append((name, law, example(law).clone()))
+            sites.append((name, law, example(law)))
             escapes.append(Promotion.escapes)
             return sites[-1][2]
 
@@ -170,7 +170,10 @@ class Kernel:
 
     def log_likelihood(self, world: Guarded, outcomes: torch.Tensor, how: Scoring) -> torch.Tensor:
         """log p(outcome | world) for outcomes `[M, width]`, as `[M]`."""
-        quick = self.shortcut(world)
+        return self.scored(world, self.shortcut(world), outcomes, how)
+
+    def scored(self, world: Guarded, quick: Any, outcomes: torch.Tensor, how: Scoring) -> torch.Tensor:
+        """`log_likelihood`, given what `shortcut` found."""
         if isinstance(quick, torch.Tensor):
             return matching(self.who, quick, outcomes, how)
         if quick is None:

@@ -70,7 +70,7 @@ class Lineage(TorchFunctionMode):
             return self._fixed[name].clone()
         self.bounded_by[name] = self._sites(bounds(law)) if is_finite(law) else frozenset()
         self._paused = True
-        value, size = example(law, self._position).clone(), shape_of(law).numel()
+        value, size = example(law, self._position), shape_of(law).numel()
         self.offsets[name], self._count = self._count, self._count + size
         elements = torch.arange(self.offsets[name], self._count).reshape(value.shape)
         self._origins[id(value)] = Origin(value, frozenset({name}), elements)

@@ -94,7 +94,7 @@ class Program:
             kernel = Kernel(self.problem, computation, history if reads else _EMPTY)
             with sandbox(0, self.device):
                 first = computation not in self._checked
-                inspect(kernel, self.prior, first * (6 if len(self._checked) < 8 else 2))
+                inspect(kernel, self.prior, first * (2 if self._checked else 6))
                 self._checked.add(computation)
                 self._kernels[key] = kernel
                 if reads and len(self._kernels) > RECENT_KERNELS:

@@ -136,4 +136,6 @@ def check_repeatable(who: str, compute: Callable[[], Any], times: int) -> None:
 
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.shape == b.shape and torch.allclose(a.double(), b.double(), 1e-12, 0.0, equal_nan=True)
+    if a.shape != b.shape:
+        return False
+    return torch.equal(a, b) or torch.allclose(a.double(), b.double(), 1e-12, 0.0, equal_nan=True)

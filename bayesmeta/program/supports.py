@@ -36,18 +36,22 @@ def is_finite(law: Any) -> bool:
 
 
 def example(law: Any, position: float = 0.3) -> torch.Tensor:
-    """A value in the support. Where the support is not finite, it rises with `position`."""
+    """A new value in the support. Where the support is not finite, it rises with `position`."""
     shape, inner = shape_of(law), core(law)
     if isinstance(inner, _COUNT_VECTORS):
         return (bounds(law)[1] * (torch.arange(shape[-1]) == 0) + torch.zeros(shape)).double()
-    if is_discrete(law):
-        low = bounds(law)[0]
-        above = 0 if is_finite(law) or position < -1 else round(300 + 50 * position)
-        return (torch.zeros(shape) + (above if _unbounded(low) else low + above)).to(dtype_of(law))
-    if element_support(law) is constraints.real:
+    support = element_support(law)
+    if support is constraints.real:
         return torch.full(shape, math.sinh(position))
+    if support.is_discrete:
+        low, high = bounds(law)
+        # Past 256, Python makes a new object for each int, by which a draw can be traced through `int()`.
+        above = round(300 + 50 * position) if _unbounded(high) and position > -1 else 0
+        if isinstance(low, torch.Tensor):
+            return (torch.zeros(shape) + low + above).to(dtype_of(law))
+        return torch.full(shape, above if _unbounded(low) else low + above, dtype=dtype_of(law))
     transform = bijection(law)
-    return transform(torch.full(transform.inverse_shape(shape), position))
+    return transform(torch.full(transform.inverse_shape(shape), position)).clone()
 
 
 def _unbounded(end: Any) -> bool:
