@@ -70,6 +70,7 @@ class Kernel:
     layout: Layout
 
     def __init__(self, problem: Problem, computation: Label, history: History) -> None:
+        self.partial = False  # it failed in worlds that its history rules out, so its tables skip those
         self.problem, self.computation, self.history = problem, computation, history
         self.who = f"observe(theta, {computation!r})"
         self.draws = self.computed = self.noisy = self.forks = False

@@ -137,7 +137,7 @@ class Program:
                     raise
             if len(rows) == len(worlds):
                 raise
-        kept = torch.isin(everything, rows)
+        kept, kernel.partial = torch.isin(everything, rows), True
         return compute(worlds.take(torch.where(kept, everything, rows[0]))), kept
 
     def flatten(self, kernel: Kernel, outcomes: Sequence[Any]) -> torch.Tensor:
