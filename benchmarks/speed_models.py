@@ -23,7 +23,8 @@ def faults(size):
 
 def shops(size):
     """Conjugate: Poisson footfall at `size` sites."""
-    prior = lambda: pyro.sample("footfall", dist.Gamma(4.0, 1 + _fixed(size)).to_event(1))
+    rates = 1 + _fixed(size)
+    prior = lambda: pyro.sample("footfall", dist.Gamma(4.0, rates).to_event(1))
     observe = lambda footfall, site: pyro.sample("count", dist.Poisson(2 * footfall[site]))
     return bm.Problem(prior, observe, range(size), decisions=range(size), utility=lambda f, site: f[site] / 4)
 
@@ -59,7 +60,8 @@ def looped_doses(size):
 
 def tiring_judge(size):
     """A kernel that reads the history: a judge of `size` wines gets worse with each tasting."""
-    prior = lambda: pyro.sample("best", dist.Categorical(1 + _fixed(size)))
+    odds = 1 + _fixed(size)
+    prior = lambda: pyro.sample("best", dist.Categorical(odds))
 
     def observe(best, wine, history):
         skill = 0.4 * 0.8 ** len(history)
@@ -76,3 +78,31 @@ MODELS = {
     "history": tiring_judge,
     "loop": looped_doses,
 }
+
+
+class Race:
+    """A game for tree search: players add 1 to 5 in turn, and whoever reaches 100 wins."""
+
+    def __init__(self, total=0, player=0):
+        self.total, self.player = total, player
+
+    def clone(self):
+        return Race(self.total, self.player)
+
+    def current_player(self):
+        return self.player
+
+    def legal_actions(self):
+        return [1, 2, 3, 4, 5]
+
+    def apply_action(self, action):
+        self.total, self.player = self.total + action, 1 - self.player
+
+    def is_chance_node(self):
+        return False
+
+    def is_terminal(self):
+        return self.total >= 100
+
+    def returns(self):
+        return [-1.0, 1.0] if self.player == 0 else [1.0, -1.0]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,11 @@ class Layout:
     @property
     def width(self) -> int:
         return sum(part.width for part in self.parts)
+
+    @cached_property
+    def form(self) -> tuple[Hashable, ...]:
+        """Equal for layouts whose vectors mean the same, whatever their dtypes."""
+        return tuple((part.name, part.shape) for part in self.parts)
 
     def flatten(self, outcome: Any) -> list[float]:
         """A stored outcome as `width` numbers; a `HistoryError` if it has another form."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import HistoryError, PolicyError
-from ..core.history import History, Label
+from ..core.history import History, naming_step
 from ..core.objectives import Certificate, Objective
 from ..core.seeds import derive
 from ..episodes import HALT, play
@@ -20,6 +20,8 @@ from ..planning.backups import Backups
 from ..planning.solver import bounds
 from ..policy import Policy
 from .truth import Truth
+
+_NO_HISTORY = History()
 
 
 class Arena:
@@ -124,20 +126,17 @@ class Arena:
 
     def _translated(self, state: State, numbers: Tensor, options: Tensor, outcomes: Tensor) -> Tensor:
         """Outcomes of another problem's kernels, in the layout of this one's."""
-        varying = self.truth.problem.kernel_reads_history
-        pairs: Any = zip(numbers.tolist(), options.tolist(), strict=True)
-        groups: dict[tuple[Label, int, History], list[int]] = defaultdict(list)
-        histories = state.histories if varying else None
-        for row, (number, option) in enumerate(pairs):
-            groups[number, option, histories[row] if histories else None].append(row)  # type: ignore[index]
-        for (number, option, history), rows in groups.items():
-            theirs, ours = (
-                self.truth.program.layout(self.rules.labels[number], history or History()),
-                state.beliefs.layout(option),
-            )
-            if [(p.name, p.shape) for p in theirs.parts] != [(p.name, p.shape) for p in ours.parts]:
-                flat = [ours.flatten(theirs.restore(outcome)) for outcome in outcomes[rows]]
-                outcomes[rows, : ours.width] = outcomes.new_tensor(flat)
+        histories = state.histories if self.truth.problem.kernel_reads_history else None
+        for row, (number, option) in enumerate(zip(numbers.tolist(), options.tolist(), strict=True)):
+            ours, computation = state.beliefs.layout(option), self.rules.labels[number]
+            theirs = self.truth.program.layout(computation, histories[row] if histories else _NO_HISTORY)
+            if theirs.form != ours.form:
+                with naming_step(
+                    len(self.belief.history) + int(self.runs[state.ids[row]].sum()) - 1, computation
+                ):
+                    outcomes[row, : ours.width] = outcomes.new_tensor(
+                        ours.flatten(theirs.restore(outcomes[row]))
+                    )
         return outcomes
 
     def _inferred_afresh(self, state: State) -> State:

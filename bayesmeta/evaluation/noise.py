@@ -17,11 +17,13 @@ from ..inference.batched.base import padded
 from ..inference.batched.hashing import mix, uniforms
 from ..inference.belief import Belief
 from ..inference.conjugate import ConjugatePosterior
+from ..inference.families import quantile_index
 from ..program.runner import Program
 from ..program.structure.tracing import Unstructured
 from ..program.worlds import Worlds
 
 FIRST_RUNS = 8
+FEW_OUTCOMES = 8
 
 
 class NormalNoise:
@@ -65,6 +67,7 @@ class SimulatedNoise:
             seed,
         )  # kernels see only theta
         self._numbers: dict[Label, int] = {}
+        self._tables: dict[Label, tuple[Tensor, Tensor] | None] = {}
         # Outcomes drawn so far `[pages, worlds, W]`, and the page of each computation's k-th run (0: none yet).
         self._bank = torch.zeros(1, len(worlds), 1, dtype=torch.float64, device=program.device)
         self._pages = torch.zeros(0, FIRST_RUNS, dtype=torch.long, device=program.device)
@@ -89,10 +92,7 @@ class SimulatedNoise:
         """Simulate the runs around `run`, in stretches that double, so that few calls are made."""
         first = FIRST_RUNS if self.program.problem.repeat else 1
         start, count = (0, first) if run < first else (2 ** (run.bit_length() - 1),) * 2
-        worlds = self.worlds.take(
-            torch.arange(count * len(self.worlds), device=self._bank.device) % len(self.worlds)
-        )
-        drawn = self.program.simulate(worlds, computation, History(), derive(self.seed, computation, start))
+        drawn = self._simulated(computation, count, derive(self.seed, computation, start))
         self._bank = padded(self._bank, max(self._bank.shape[2], drawn.shape[1]))
         if self._filled + count > len(self._bank):
             self._bank = torch.cat(
@@ -102,3 +102,16 @@ class SimulatedNoise:
         self._bank[pages, :, : drawn.shape[1]] = drawn.view(count, len(self.worlds), drawn.shape[1])
         self._pages[self._numbers[computation], start : start + count] = pages
         self._filled += count
+
+    def _simulated(self, computation: Label, count: int, seed: int) -> Tensor:
+        """`count` outcomes in each world, `[count * worlds, width]`; from a table, if they are few."""
+        if computation not in self._tables:
+            self._tables[computation] = self.program.finite_kernel(
+                self.worlds, computation, History(), FEW_OUTCOMES
+            )
+        draws = torch.arange(count * len(self.worlds), device=self._bank.device)
+        if (table := self._tables[computation]) is None:
+            return self.program.simulate(
+                self.worlds.take(draws % len(self.worlds)), computation, History(), seed
+            )
+        return table[0][quantile_index(table[1], uniforms(mix(draws + seed)).view(count, -1))].flatten(0, 1)

@@ -235,7 +235,7 @@ class Belief:
     @cached_property
     def _summary(self) -> State:
         draws = SUMMARY_DRAWS if isinstance(self.posterior, ConjugatePosterior) else None
-        return State.stopped(self.problem, self.linear or self._weighted(draws), self.history)
+        return State.stopped(self.program, self.linear or self._weighted(draws), self.history)
 
     def closed_forms(self) -> Iterator[ProductBeliefs]:
         """Fresh closed forms of this belief, the quickest first. A later one covers more kernels."""
@@ -249,7 +249,7 @@ class Belief:
         """`work(root)` on the quickest batched form of this belief that covers every kernel it meets."""
 
         def start(beliefs: Beliefs) -> Result:
-            return work(State.root(self.problem, beliefs, self.history, budget))
+            return work(State.root(self.program, beliefs, self.history, budget))
 
         for beliefs in self.closed_forms():
             with suppress(Unstructured):

@@ -106,8 +106,6 @@ def _of_finite_tree(parts: Any, gaps: np.ndarray) -> float | None:
 
 def _of_arms(parts: Any, gaps: np.ndarray) -> float | None:
     """By quadrature, when each decision depends on at most one continuous scalar block."""
-    from scipy import stats
-
     blocks = _blocks(parts)
     if blocks is None or any(part.family.name not in ("beta", "gamma", "normal") for part in parts):
         return None
@@ -115,6 +113,8 @@ def _of_arms(parts: Any, gaps: np.ndarray) -> float | None:
     slopes *= np.array([part.family.name != "normal" or state[1] > 0 for part, state, *_ in blocks])[:, None]
     if (np.count_nonzero(slopes, 0) > 1).any() or len(gaps) > 2_000:
         return None
+    from scipy import stats
+
     laws = {
         "beta": lambda a, b: (stats.beta, (a, b)),
         "gamma": lambda shape, rate: (stats.gamma, (shape, 0, 1 / rate)),

@@ -22,7 +22,7 @@ class Allowance:
         self.limit, self.spent, self.transitions = seconds, 0.0, 0
         self.numbers = root.rules.beliefs.footprint(offered)[0] + (0 if root.rules.static else 100)
         self.per_transition = 1.2e-7 + self.numbers * 3e-9 + (0 if root.rules.static else 5e-6)
-        self.per_state = root.step_seconds * (1 if shortlisted or not root.rules.static else 0.2)
+        self.root, self.weighing = root, 1 if shortlisted or not root.rules.static else 0.2
         self.branching = 2.0 * offered
         self.sizes: list[int] = []
         costs = root.menu.costs[root.menu.costs.isfinite()]
@@ -40,8 +40,12 @@ class Allowance:
             self.horizon = min(self.horizon, offered / 3)
 
     @property
+    def per_state(self) -> float:
+        return self.weighing * self.root.step_seconds
+
+    @property
     def piece_size(self) -> int:
-        return max(1, int(min(2**16, 2**21 / self.numbers) / self.branching))
+        return max(1, int(min(min(2**16, 2**21 / self.numbers) / self.branching, 0.1 / self.per_state)))
 
     def may_end_early(self, depth: int) -> bool:
         return self.steps_affordable > 3 * depth
@@ -49,7 +53,7 @@ class Allowance:
     def charge(self, states: int, transitions: int) -> None:
         self.branching = max(1.0, transitions / states)
         self.transitions += transitions
-        self.spent += 5e-4 + states * self.per_state + transitions * self.per_transition
+        self.spent += 1.5e-3 + states * self.per_state + transitions * self.per_transition
         if self.spent > 1.5 * self.limit or self.transitions > 1.5 * MAX_TRANSITIONS:
             raise TooLarge
 

@@ -15,6 +15,7 @@ from ..inference.batched.weighted import WeightedBeliefs
 from .rollouts import GROUPS, STEP_OVERHEAD, Roller, error, group_size
 from .strategy import Strategy
 
+PRECISION = 0.001
 THRIFT_STEPS = (1.0, 2.2, 1.7, 1.3, 0.8, 0.6, 0.45, 0.3)  # times the best thrift so far
 
 
@@ -58,10 +59,10 @@ def tuned(root: State, objective: Objective, seconds: float, seed: int) -> tuple
     no_script = root.ids.new_zeros(1, 0)
     steps = Roller(objective, best, horizon).run(root, no_script, 1, derive(seed, "pilot")).steps
     scales = THRIFT_STEPS if objective.price and not certify else THRIFT_STEPS[:1]
-    for stage, share in enumerate((0.55, 0.45)):
+    for stage, (share, largest) in enumerate(((0.2, 16), (0.4, 128), (0.4, 1_024))):
         size = group_size(share * seconds / len(family), 1, steps * (1.5 if len(scales) > 1 else 1), root)
-        if size < 4:
-            break
+        if (size := min(size, largest)) < 4:
+            continue
         gains: dict[Strategy, Tensor] = {}
         for strategy in family:
             variants = [replace(strategy, thrift=strategy.thrift * scale) for scale in scales]
@@ -79,5 +80,12 @@ def tuned(root: State, objective: Objective, seconds: float, seed: int) -> tuple
         }
         ranked = sorted(margins, key=margins.__getitem__, reverse=True)
         best = ranked[0]
-        family = [best, *(s for s in ranked if replace(s, thrift=best.thrift) != best)][:2]
+        doubts = {
+            s: float((groups - gains[best]).mean() + 2 * error(groups - gains[best]))
+            for s, groups in gains.items()
+        }
+        if not max(doubts.values()) > PRECISION * abs(float(gains[best].mean())):
+            break  # nothing could be better by enough to matter
+        kinds = {replace(s, thrift=1): s for s in reversed(ranked) if doubts[s] >= 0}
+        family = sorted(kinds.values(), key=ranked.index)[: 3 - stage]
     return Roller(objective, best, max(64, 4 * horizon)), max(1.0, steps)

@@ -1,6 +1,6 @@
 """What is on offer at each history of a batch: computations, their costs, and decisions."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from ...core.errors import ModelError
 from ...core.history import History, Label, label
-from ...core.problem import Problem
 from ...core.seeds import derive
+from ...program.fingerprints import Fingerprints
+from ...program.runner import Program
 from .base import Beliefs, Keyer
 
 MAX_CACHED_NODES = 100_000
@@ -28,8 +29,12 @@ class Menu(NamedTuple):
 class Rules:
     """Asks the user's functions about histories, once each, and numbers the computations that they name."""
 
-    def __init__(self, problem: Problem, root: Beliefs, history: History) -> None:
-        self.problem, self.beliefs, self.device = problem, root, root.means.device
+    def __init__(self, program: Program, root: Beliefs, history: History) -> None:
+        problem = program.problem
+        self.problem, self.beliefs, self.device = problem, root, program.device
+        self._fingerprints = Fingerprints(program)
+        self._options: dict[Hashable, int] = {}
+        self._menus = self._analysed = 0
         self.labels: list[Label] = []
         self._numbers: dict[Label, int] = {}
         self._label_keys: list[int] = []
@@ -43,6 +48,25 @@ class Rules:
             self._numbers[computation] = len(self.labels)
             self.labels.append(computation)
         return self._numbers[computation]
+
+    def options(self, computations: Sequence[Label], history: History) -> list[int]:
+        """The options that `computations` are at `history`, analysing only the kernels that are new."""
+        if not self.problem.kernel_reads_history:
+            return self.beliefs.options(computations, history)
+        keys = dict(zip(computations, self._fingerprints.of(computations, history), strict=True))
+        new = [computation for computation, key in keys.items() if key not in self._options]
+        found = dict(zip(new, self.beliefs.options(new, history), strict=True))
+        for computation, option in found.items():
+            if keys[computation] and self._fingerprints.holds_everywhere(computation, history):
+                self._options[keys[computation]] = option
+        self._menus, self._analysed = self._menus + 1, self._analysed + len(new)
+        return [found[c] if c in found else self._options[key] for c, key in keys.items()]
+
+    @property
+    def kernel_seconds(self) -> float:
+        """The mean work so far of finding the kernels at one history, by a formula."""
+        analysis = 1.5e-3 + 1e-6 * self.beliefs.footprint(1)[0]
+        return (2e-4 * self._fingerprints.runs + analysis * self._analysed) / max(1, self._menus)
 
     def children(
         self, nodes: np.ndarray, paths: Tensor, labels: Tensor, options: Tensor, outcomes: Tensor
@@ -114,7 +138,7 @@ class Node:
         rules, history = self.rules, self.history
         available = rules.problem.available(history)
         costs = [rules.problem.cost_of(computation, history) for computation in available]
-        return np.array([[*map(rules.number, available)], rules.beliefs.options(available, history), costs]).T
+        return np.array([[*map(rules.number, available)], rules.options(available, history), costs]).T
 
     @cached_property
     def decisions(self) -> list[int]:

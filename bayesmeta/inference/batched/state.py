@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...core.history import History, Label
 from ...core.objectives import fits
-from ...core.problem import Problem
+from ...program.runner import Program
 from ..stakes import best_value
 from .base import Beliefs, Keyer, Outlook, Uniforms, Unlistable
 from .hashing import float_keys, mix, row_keys
@@ -41,18 +41,18 @@ class State:
     paths: Tensor | None = None
 
     @classmethod
-    def stopped(cls, problem: Problem, beliefs: Beliefs, history: History) -> "State":
+    def stopped(cls, program: Program, beliefs: Beliefs, history: History) -> "State":
         """A batch of one that is only asked about decisions, so no kernel is looked at."""
-        rules, budget = Rules(problem, beliefs, history), beliefs.means.new_zeros(1)
+        rules, budget = Rules(program, beliefs, history), beliefs.means.new_zeros(1)
         state = cls(rules, beliefs, budget, budget.long())
         return state if rules.static else state.following_histories()
 
     @classmethod
-    def root(cls, problem: Problem, beliefs: Beliefs, history: History, budget: float) -> "State":
+    def root(cls, program: Program, beliefs: Beliefs, history: History, budget: float) -> "State":
         """A batch of one."""
-        state = cls.stopped(problem, beliefs, history)
+        state = cls.stopped(program, beliefs, history)
         unused = torch.zeros_like(state.rules.root_menu.costs, dtype=torch.bool)
-        done = unused if state.rules.static and not problem.repeat else None
+        done = unused if state.rules.static and not program.problem.repeat else None
         return replace(state, budget=state.budget + budget, done=done)
 
     def following_histories(self) -> "State":
@@ -217,13 +217,13 @@ class State:
             rules.keyers[symmetric] = rules.beliefs.keyer(options[offered], costs[offered], symmetric)
         return rules.keyers[symmetric]
 
-    @cached_property
+    @property
     def step_seconds(self) -> float:
         """Roughly what one step of one row takes. A formula, so that effort doesn't depend on the clock."""
         offered = self.rules.root_menu.labels.shape[1]
         seconds = self.rules.beliefs.footprint(offered)[1]
         if not self.rules.static:
-            seconds += 2e-5 + offered * (5e-4 if self.rules.problem.kernel_reads_history else 1e-6)
+            seconds += 3e-5 + offered * 3e-6 + self.rules.kernel_seconds
         return seconds
 
     @cached_property
