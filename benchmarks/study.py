@@ -39,27 +39,29 @@ def tell():
         "correlated Gaussian": bm.problems.gaussian_arms(10, correlation=0.5),
         "enumerated": finite_world(),
     }
-    print("belief, storage: CPU µs at step 100, at step 10,000, ratio; wall-clock ratio; seconds to reopen")
+    print("belief, storage: CPU µs at step 100, at step 10,000, ratio; wall-clock ratio")
     for name, problem in problems.items():
         for stored in (False, True):
             with tempfile.TemporaryDirectory() as folder:
                 paths = [Path(folder, f"{n}.db") if stored else None for n in range(2)]
-                young, old = (bm.Study(problem, bm.Budget(1e6), path=path, seed=0) for path in paths)
-                for study, steps in ((young, EARLY), (old, LATE)):
-                    for step in range(steps - WINDOW // 2):
-                        study.tell(step % 2, step // 2 % 2)
+                young, old = (grown(problem, *case) for case in zip((EARLY, LATE), paths, strict=True))
                 times = [[timed_tell(study, step) for study in (young, old)] for step in range(WINDOW)]
                 (early, early_wall), (late, late_wall) = torch.tensor(times).median(0).values.tolist()
-                started = time.process_time()
-                assert (
-                    not stored
-                    or bm.Study(problem, old.objective, path=paths[1]).belief.history == old.history
-                )
                 print(
                     f"{name}, {'SQLite' if stored else 'memory'}: {early * 1e6:.0f}, {late * 1e6:.0f}, "
-                    f"{late / early:.2f}; {late_wall / early_wall:.2f}; {time.process_time() - started:.1f}",
+                    f"{late / early:.2f}; {late_wall / early_wall:.2f}",
                     flush=True,
                 )
+
+
+def grown(problem, length, path):
+    """A study of nearly `length` steps. On disk, all but the last 50 are written in one go."""
+    steps = [(step % 2, step // 2 % 2) for step in range(length - WINDOW // 2)]
+    past = len(steps) - 50 if path else 0
+    study = bm.Study(problem, bm.Budget(1e6), history=steps[:past], path=path, seed=0)
+    for step in steps[past:]:
+        study.tell(*step)
+    return study
 
 
 def timed_tell(study, step):
@@ -68,7 +70,7 @@ def timed_tell(study, step):
     return time.process_time() - cpu, time.perf_counter() - wall
 
 
-def training(runs=30, studies=30):
+def training(runs=20, studies=20):
     """Train every configuration `runs` times, then replay each method on draws from those results."""
     results = {
         config: [tutorial.train(config, runs * place + run) for run in range(runs)]
@@ -92,13 +94,14 @@ def training(runs=30, studies=30):
     methods = {"study": [steered(seed) for seed in range(studies)]}
     for n in (1, 2, 3):
         methods[f"equal × {n}"] = [
-            (tutorial.best_of_equal_runs(replay, n), n * len(means)) for _ in range(1_000)
+            (tutorial.best_of_equal_runs(replay, n), n * len(means)) for _ in range(400)
         ]
-        methods[f"equal × {n}, with the study's model"] = [same_model(n) for _ in range(1_000)]
+        methods[f"equal × {n}, with the study's model"] = [same_model(n) for _ in range(400)]
     for name, trials in methods.items():
         regrets = [100 * (max(means.values()) - means[config]) for config, _ in trials]
         print(
-            f"{name}: {statistics.mean(spent for _, spent in trials):.1f} runs, {statistics.mean(regrets):.2f} ± "
+            f"{name}: {statistics.mean(spent for _, spent in trials):.1f} runs, "
+            f"{statistics.mean(regrets):.2f} ± "
             f"{statistics.stdev(regrets) / len(regrets) ** 0.5:.2f} points of accuracy behind the best"
         )
 

@@ -190,7 +190,7 @@ def test_it_waits_for_a_result_that_unlocks_another(objective):
 
 
 def screened():
-    """A cheap screen says whether a costly test is needed; "noise" is all but free and tells of nothing useful."""
+    """A cheap screen says whether a costly test is needed; "noise" is cheaper still, and useless."""
 
     def prior():
         return pyro.sample("bits", dist.Bernoulli(torch.tensor([0.3, 0.5, 0.5])).to_event(1))

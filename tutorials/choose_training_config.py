@@ -3,7 +3,7 @@
     python -m tutorials.choose_training_config [STUDY_FILE]
 
 Each computation really trains a small network on two generated spirals. The study is compared with the usual
-practice of training every configuration equally often. With a file, an interrupted study goes on where it was.
+practice of training every configuration equally often. With a file, an interrupted study can go on.
 """
 
 import itertools

@@ -57,7 +57,7 @@ class Labels:
         return table
 
     def find(self, cell: Any, typed: bool) -> Hashable:
-        """The label in `cell`. In a `typed` table, such as a DataFrame, "1" is a string before it is a number."""
+        """The label in `cell`. In a `typed` table, such as a DataFrame, "1" is first of all a string."""
         spellings = [cell] * typed + ([literal(cell), cell, cell.strip()] if isinstance(cell, str) else [])
         for spelling in spellings:
             try:

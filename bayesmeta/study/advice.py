@@ -224,5 +224,6 @@ class Advice:
 
 
 def _listed(labels: tuple[Label, ...]) -> str:
-    names = [brief(label) for label in labels[:5]] + [f"{len(labels) - 5} more"] * (len(labels) > 5)
+    names = [brief(label) for label in labels[:6]]
+    names = names if len(labels) <= 6 else [*names[:5], f"{len(labels) - 5} more"]
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -20,6 +20,7 @@ from ..planning.solver import Optimal
 from ..policies import Dynamic, Myopic
 from ..policy import Policy, checked_decision, resolved
 from ..program.sandbox import seeded
+from ..program.structure.tracing import Unstructured
 from ..voc.myopic import affordable
 from ..voc.perfect import evpi
 from .advice import tied_with
@@ -71,7 +72,7 @@ class Chooser:
         if not affordable(belief, objective):
             return Values({}, "dynamic VOC", {}, objective)
         if self._solved is not None and self._solved.serves(belief, objective):
-            with suppress(LimitError):
+            with suppress(LimitError, Unstructured):
                 values = self._solved.values(belief, objective, options.exact_seconds)
                 if all(estimate.exact for estimate in values.values()):  # where it was cut off would matter
                     return values
@@ -135,7 +136,7 @@ class Chooser:
 def _with_ties_parted(values: Values, belief: Belief, objective: Objective) -> Values:
     """The values with the base policy's favourite as `best`, among those that rollouts can't tell apart.
 
-    Over a long horizon all first steps look alike, and the luckiest estimate is little better than a random pick.
+    Over a long horizon all first steps look alike, and the luckiest estimate is all but a random pick.
     """
     cheapest = min(values.costs.values())
     if (

@@ -40,7 +40,8 @@ class Journal:
             raise ArgumentError(
                 f"inference is a dict with keys among {INFERENCE_OPTIONS}, not {brief(inference)}."
             )
-        self.problem, self.inference = problem, dict(inference or {})
+        self.problem = problem
+        self.inference = {name: value for name, value in (inference or {}).items() if value is not None}
         self.storage = None if path is None else Storage(path)
         self.lock = threading.RLock()
         self._labels = None if callable(problem.computations) else {c: c for c in problem.computations}

@@ -33,7 +33,8 @@ from .advice import TIED_WITHIN
 from .fantasies import Fantasies, fantasise
 
 ROLLED_FANTASIES = 8
-ROLLED_COMPUTATIONS = 6
+# How many computations get rollouts, as the effort allows.
+MIN_ROLLED, MAX_ROLLED = 6, 32
 NO_INFORMATION = 1e-9  # nats
 MAX_COSTS_TRIED = 3
 
@@ -104,31 +105,44 @@ def dynamic_table(fantasies: Fantasies, objective: Objective, options: Options, 
         with suppress(*([LimitError] if options.method == "auto" else [])):
             lower, upper = bounds(Backups(objective), fantasies.states, options.exact_seconds)
             return Table(fantasies, lower[..., None], fantasies.listed and lower.equal(upper))
-    fantasies = fantasies.thinned(ROLLED_FANTASIES, seed)
+    favourites, fantasies = _favourites(fantasies, objective), fantasies.thinned(ROLLED_FANTASIES, seed)
     if (summed := options.summed(fantasies.states, objective)) is not None:
         with suppress(TooLarge, Unlistable):
             return Table(fantasies, summed.values(fantasies.states, seed)[..., None])
-    return Table(fantasies, _rolled(fantasies, objective, options, seed))
+    return Table(fantasies, _rolled(fantasies, favourites, objective, options, seed))
 
 
-def _rolled(fantasies: Fantasies, objective: Objective, options: Options, seed: int) -> Tensor:
-    """Rollouts of the same few computations in every fantasy. The others are valued as if a stop followed."""
+def _rates(states: State, objective: Objective) -> Tensor:
+    """`[F, M]`, how the default base policy rates each slot."""
+    guide = Strategy("information" if isinstance(objective, Certificate) else "repeats")
+    return guide.rates(states, objective).nan_to_num(0)
+
+
+def _favourites(fantasies: Fantasies, objective: Objective) -> list[int]:
+    """The label numbers of the few computations that are rated highest on average."""
+    states = fantasies.states
+    labels = states.menu.labels.expand(len(states), -1)[states.open]
+    rates = (fantasies.weights[:, None] * (_rates(states, objective) + 1e-200))[states.open]
+    merits = rates.new_zeros(len(states.rules.labels)).index_add_(0, labels, rates)
+    return merits.argsort(descending=True, stable=True)[:MAX_ROLLED].tolist()
+
+
+def _rolled(
+    fantasies: Fantasies, favourites: list[int], objective: Objective, options: Options, seed: int
+) -> Tensor:
+    """Rollouts of the `favourites` in every fantasy. The others are valued as if a stop followed."""
     states, seconds = fantasies.states, options.effort(VALUES_SECONDS).seconds
     origin = states.take(fantasies.weights.argmax()[None])
     roller, steps = tuned(origin.repeated(0 * origin.ids), objective, seconds / 3, seed)
-    rates = roller.strategy.rates(states, objective).nan_to_num(0)
     labels = states.menu.labels.expand(len(states), -1)
-    merits = rates.new_zeros(len(states.rules.labels)).index_add_(
-        0, labels[states.open], (fantasies.weights[:, None] * (rates + 1e-200))[states.open]
-    )
-    favourites = merits.argsort(descending=True, stable=True)[:ROLLED_COMPUTATIONS].tolist()
-    entries = []
+    length = min(steps + 1, float(states.budget[0]) / (states.rules.cheapest or 1e-300))
+    affordable_count = int(seconds / (length * GROUPS * len(states) * states.step_seconds))
+    favourites, entries = favourites[: max(MIN_ROLLED, affordable_count)], []
     for row, single in enumerate(states.pieces(1)):
         slots = {int(labels[row, slot]): slot for slot in single.open[0].nonzero()[:, 0].tolist()}
         scripts: list[Script] = [(number,) for number in favourites if number in slots]
         scripts += find_scripts(single, objective, seconds / 4 / len(states), seed) if slots else []
         entries += [(row, slots[script[0]], script) for script in scripts]
-    length = min(steps + 1, float(states.budget[0]) / (states.rules.cheapest or 1e-300))
     size = group_size(seconds, len(entries), length, states)
     if options.rollouts is not None:
         size = 2 ** int(math.log2(max(1, options.rollouts / GROUPS / len(states))))
@@ -188,8 +202,7 @@ def choose_with_pending(
 
 def base_rates(states: State, weights: Tensor, offered: list[Label], objective: Objective) -> Tensor:
     """`[C]`, how the base policy rates each computation on average, as a share of the highest."""
-    guide = Strategy("information" if isinstance(objective, Certificate) else "repeats")
-    rates = weights @ guide.rates(states, objective).nan_to_num(0).gather(1, _slots(states, offered))
+    rates = weights @ _rates(states, objective).gather(1, _slots(states, offered))
     return (rates / rates.max().clamp_min(1e-300)).round(decimals=6)
 
 
