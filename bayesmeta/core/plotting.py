@@ -36,7 +36,7 @@ def interval_plot(
             side = {"x": 0.98, "ha": "right"} if value > 0 else {"x": 0.02, "ha": "left"}
             ax.text(y=row, s=f"{value:g}", va="center", transform=ax.get_yaxis_transform(), **side)
     ax.set_yticks(range(len(names)), [str(name) for name in names], parse_math=False)
-    ax.set_ylim(len(names) - 0.5, -0.5)
+    ax.set_ylim(max(len(names), 1) - 0.5, -0.5)
     key = ["diamond: best"] * (best in names) + ["bars: two standard errors"] * any(errors)
     ax.set_xlabel(f"{labels[0]}\n({'; '.join(key)})" if key else labels[0])
     ax.set_ylabel(labels[1])
