@@ -137,19 +137,24 @@ def captions(data):
     def shuffled():
         return shares[pyro.sample("order", dist.Uniform(torch.zeros(arms), 1.0).to_event(1)).argsort()]
 
-    law = dist.Dirichlet(fitted_concentration(votes(data, 540)).expand(arms, -1)).to_event(1)
-    problem, world = (
-        caption_problem(lambda: pyro.sample("shares", law), arms),
-        caption_problem(shuffled, arms),
-    )
+    world = caption_problem(shuffled, arms)
+    priors = {
+        "flat": torch.ones(3, dtype=torch.float64),
+        "this contest's": fitted_concentration(votes(data, 559)),
+        "another contest's": fitted_concentration(votes(data, 540)),
+    }
     baselines = {
         "SequentialHalving": grid(decide=("bayes", "own")),
         "OCBA": grid(initial=(1, 5), means=MEANS),
+        "TopTwoThompson": PLAIN,
     }
-    # Top-two sampling is slow at the larger budget, so there it keeps the 0.5 that wins at the smaller.
-    for budget, betas in ((500, grid(beta=(0.5, 0.75))), (2_000, PLAIN)):
-        rules = baselines | {"TopTwoThompson": betas}
-        yield Case(f"captions, budget {budget}", problem, bm.Budget(budget), rules, 512, 256, world=world)
+    for (name, concentration), (budget, episodes) in itertools.product(
+        priors.items(), ((500, 512), (2_000, 256))
+    ):
+        law = dist.Dirichlet(concentration.expand(arms, -1)).to_event(1)
+        problem = caption_problem(lambda law=law: pyro.sample("shares", law), arms)
+        name = f"captions, {name} prior, budget {budget}"
+        yield Case(name, problem, bm.Budget(budget), baselines, episodes, 128, world=world)
 
 
 SUITES = {
