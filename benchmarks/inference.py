@@ -72,7 +72,8 @@ def eight(options):
         if found:
             seconds = np.median([taken for _, taken in found])
             print(
-                f"  {name:10} {seconds:6.2f} s  RMSE {rmse(errors):.3f}, of the best {rmse(errors[:, 0]):.3f}  ({runs} runs)"
+                f"  {name:10} {seconds:6.2f} s  RMSE {rmse(errors):.3f}, "
+                f"of the best {rmse(errors[:, 0]):.3f}  ({runs} runs)"
             )
 
 
@@ -230,7 +231,8 @@ def coverage(options):
     for name, errors in scores.items():
         covered = np.mean(np.abs(errors) <= 2)
         print(
-            f"  {name:32} {covered:.1%} of {len(errors)}; error / stderr has mean {np.mean(errors):+.2f}, sd {np.std(errors):.2f}"
+            f"  {name:32} {covered:.1%} of {len(errors)}; "
+            f"error / stderr has mean {np.mean(errors):+.2f}, sd {np.std(errors):.2f}"
         )
 
 

@@ -41,7 +41,8 @@ def compare(name, methods, seed):
         values = bm.myopic_voc(belief, seed=seed)
         best = f"{values.best!r}: {values[values.best]}" if values else "none is left"
         print(
-            f"  {method:6} {seconds:7.2f} {shift:6.2f} {spread:6.2f} {bm.evpi(belief, seed=seed)!s:>22}  {best}"
+            f"  {method:6} {seconds:7.2f} {shift:6.2f} {spread:6.2f} "
+            f"{bm.evpi(belief, seed=seed)!s:>22}  {best}"
         )
 
 

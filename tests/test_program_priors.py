@@ -236,6 +236,12 @@ def test_threads_and_distant_seeds_do_not_interfere():
     assert sample(1) != sample(1 + 2**32)
 
 
+def test_samplers_that_resist_vmap_still_draw_in_one_batch():
+    program = program_of(lambda: pyro.sample("angle", dist.VonMises(0.0, 2.0)))
+    resultant = torch.special.i1(torch.tensor(2.0)) / torch.special.i0(torch.tensor(2.0))
+    assert abs(program.sample(4000, 0).theta.cos().mean() - resultant) < 0.03 and not program.prior.loops
+
+
 def test_a_seed_gives_the_same_draws_before_and_after_the_loop_is_found_necessary():
     program = program_of(lambda: pyro.sample("y", dist.Normal(three_normals()[0].item(), 1.0)))
     assert torch.equal(program.sample(100, 3).theta, program.sample(100, 3).theta)

@@ -86,6 +86,11 @@ def test_private_noise_and_counts():
     assert_close(bm.myopic_voc(belief, seed=0)[0], np.maximum(0, -joint @ (0.3 + grid)).sum())
 
 
+def test_information_through_noise_that_has_to_be_sampled():
+    belief = gamble(lambda x, c: normal("y", normal("a", x[0]) + normal("b"), 0.5))
+    assert_close(bm.information_gain(belief, seed=0)[0], math.log(1 + 1 / 2.25) / 2)
+
+
 def test_perfect_information():
     belief = gamble(lambda x, c: None)
     assert_close(bm.evpi(belief, seed=0), gain(0.3, 2.0))

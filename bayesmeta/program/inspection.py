@@ -1,6 +1,5 @@
 """A first look at a kernel, which learns its layout and refuses it early if it has no likelihood."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch.utils._pytree import tree_map
 
 from .batching import Guarded, UserCodeRaised
 from .kernel import Kernel
+from .laws import parameters
 from .prior import Prior
 from .promotion import Promotion
 from .sites import check_repeatable
@@ -55,15 +55,7 @@ def _fingerprint(kernel: Kernel, world: Guarded) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
 
     def supply(name: str, law: Any) -> torch.Tensor:
-        found.extend(_parameters(law))
+        found.extend(parameters(law))
         return example(law)
 
     return [kernel.outcome(world, supply), *found]
-
-
-def _parameters(holder: Any) -> Iterator[torch.Tensor]:
-    if isinstance(holder, torch.Tensor | float):
-        yield torch.as_tensor(holder)
-    elif isinstance(holder, torch.distributions.Distribution | torch.distributions.Transform | list):
-        for part in holder if isinstance(holder, list) else vars(holder).values():
-            yield from _parameters(part)

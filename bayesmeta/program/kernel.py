@@ -36,12 +36,14 @@ class Scoring:
         soft: Score impossible values by `PENALTY` and their distance, instead of -inf.
         rough: Accept noisy integrals.
         tolerance: For matching computed values.
+        seed: For private noise that is integrated by sampling.
     """
 
     strict: bool = True
     soft: bool = False
     rough: bool = False
     tolerance: tuple[float, float] = TIGHT
+    seed: int = 0
 
 
 class NotFinite(BaseException):
@@ -64,6 +66,7 @@ class Kernel:
         forks: Whether its control flow has been seen to depend on a draw.
         computed: Whether some part of the outcome has been seen to be computed rather than drawn.
         noisy: Whether it has been seen to have private noise that can't be summed.
+        sampled: Whether such noise is beyond quadrature too.
         breadth: About how many values of the noise scoring one outcome goes through.
     """
 
@@ -73,7 +76,7 @@ class Kernel:
         self.partial = False  # it failed in worlds that its history rules out, so its tables skip those
         self.problem, self.computation, self.history = problem, computation, history
         self.who = f"observe(theta, {computation!r})"
-        self.draws = self.computed = self.noisy = self.forks = False
+        self.draws = self.computed = self.noisy = self.sampled = self.forks = False
         self.breadth = 1
         self.densities: frozenset[int] | None = None
         self.continuous: torch.Tensor | None = None
@@ -130,6 +133,7 @@ class Kernel:
             self._note(plan.densities)
             self.computed |= plan.computed
             self.noisy |= bool(plan.integrated)
+            self.sampled |= bool(plan.integrated) and not plan.one_dimensional
             breadth = math.prod(map(len, plan.summed.values())) * (noise.NODES if plan.integrated else 1)
             self.breadth = max(self.breadth, breadth)
         self.forks |= plan.fork is not None

@@ -11,6 +11,8 @@ import pyro.distributions as dist
 import torch
 from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import distributions as td
+from torch._C import _functorch
+from torch._functorch import pyfunctorch
 from torch.distributions import constraints
 from torch.nn.functional import logsigmoid
 from torch.overrides import TorchFunctionMode
@@ -72,6 +74,15 @@ def is_plain_transform(law: Any) -> bool:
     return type(law).log_prob is td.TransformedDistribution.log_prob
 
 
+def parameters(holder: Any) -> Iterator[torch.Tensor]:
+    """Every number that a distribution holds, in those it is built from too."""
+    if isinstance(holder, torch.Tensor | float):
+        yield torch.as_tensor(holder)
+    elif isinstance(holder, td.Distribution | td.Transform | list):
+        for part in holder if isinstance(holder, list) else vars(holder).values():
+            yield from parameters(part)
+
+
 class _OutOfPlace(TorchFunctionMode):
     """Torch's samplers fill a scratch tensor in place, which `vmap` can't batch."""
 
@@ -106,8 +117,14 @@ def draw(law: Any) -> torch.Tensor:
         return _multinomial(law.total_count, law.probs)
     if is_plain_transform(law) and isinstance(core(law.base_dist), td.Beta | td.Dirichlet):
         return td.ComposeTransform(law.transforms)(draw(law.base_dist))
-    if torch._C._functorch.maybe_current_level() is None:
+    level = _functorch.maybe_current_level()
+    if level is None:
         return law.sample()
+    if level == 1 and not any(map(varies, parameters(law))):  # any sampler can make all worlds' draws at once
+        size = pyfunctorch.retrieve_current_functorch_interpreter().batch_size()  # type: ignore[attr-defined]
+        with pyfunctorch.temporarily_pop_interpreter_stack():
+            draws = law.sample((size,))
+        return _functorch._add_batch_dim(draws, 0, level)
     with _OutOfPlace():
         return law.rsample().detach() if law.has_rsample else law.sample()
 

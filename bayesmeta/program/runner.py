@@ -185,7 +185,7 @@ class Program:
                 f"{len(worlds):,} worlds is past the limit of {MAX_SCORED:,} terms. Draw the outcome from "
                 "one distribution, such as a Binomial for a sum of flips."
             )
-        scores = self._over(kernel, "score", body, worlds, breadth).T
+        scores = self._over(kernel, "score", body, worlds, breadth, how.seed).T
         if how.strict and not (scores < math.inf).all():
             raise ModelError(
                 f"{kernel.who} gives an outcome a likelihood that is NaN or infinite in some worlds."

@@ -15,13 +15,14 @@ from ..inference.cells import standardised
 from ..inference.population import Population, Posterior
 from ..inference.stakes import Stakes, one_hot
 from ..inference.tables import KernelTable
+from ..program.kernel import Kernel, Scoring
 from ..program.rows import columns, distinct_rows, rounded
 from ..program.runner import Program
 from . import neighbours
 from .nested import nested_information
 from .payoffs import WORLDS_PER_CELL, Payoffs, by_quadrature
 from .replicates import Replicated, Replicator, chosen_fairly, refined
-from .sampled import DEEP_FITS, NODES, costs_of, shows_nothing, table_for_values, value_of_outcome
+from .sampled import DEEP_FITS, NODES, costlier, costs_of, shows_nothing, table_for_values, value_of_outcome
 
 
 def sampled_information(
@@ -78,15 +79,15 @@ class _Gauge:
         program, population, history = self.program, self.population, self.history
         if shows_nothing(program, computation, history):
             return Replicated(population.weights.new_zeros(1), exact=True)
+        kernel, revealed = program.kernel(computation, history), program.revealed(computation, history)
         table = table_for_values(program, population, computation, history, seed)
         if table is not None:
-            return self._from_table(table, seed)
+            return costlier(self._from_table(table, kernel, seed), kernel)
         if self.classes is not None:
             found = value_of_outcome(
                 self._payoffs(one_hot(self.classes, self.count)), computation, seed, self.deep
             )
             return replace(found, width=found.width + self.count)
-        kernel, revealed = program.kernel(computation, history), program.revealed(computation, history)
         shown = program.simulate(population.worlds, computation, history, seed)
         if self.values is None:
             if standardised(shown)[:, revealed].any():
@@ -97,13 +98,15 @@ class _Gauge:
                     self.sums.by_cell(cells, len(distinct), torch.ones_like(shown[:, :1]))
                 )
                 return Replicated(entr(chances).sum((1, 2)), self.floor, population.exact, 4)
-            found, enough = nested_information(program, population, computation, history, seed)
-            if enough or kernel.computed:
-                return found
+            if population.exact or not kernel.sampled:
+                found, enough = nested_information(program, population, computation, history, seed)
+                if enough or kernel.computed:
+                    return costlier(found, kernel)
         sites = columns(population.worlds.sites)
         rows = neighbours.subsample(population, sites @ torch.arange(1, sites.shape[1] + 1).to(sites).sqrt())
-        if self.values is not None:
-            return neighbours.mutual_information(population, shown[rows], self.values[rows], seed)
+        if self.values is not None or kernel.sampled:
+            values = columns(population.worlds.theta) if self.values is None else self.values
+            return neighbours.mutual_information(population, shown[rows], values[rows], seed)
         own = [
             program.log_likelihood(
                 population.worlds.take(some), computation, history, shown[some], rough=True
@@ -112,19 +115,33 @@ class _Gauge:
         ]
         return neighbours.information_from_entropy(population, shown[rows], torch.cat(own), seed)
 
-    def _from_table(self, table: KernelTable, seed: int) -> Replicated:
+    def _from_table(self, table: KernelTable, kernel: Kernel, seed: int) -> Replicated:
         probs, exact = table.probs, self.population.exact
         if self.values is not None and self.classes is None:
             # Information is symmetric: this is the value of learning the target when Y is to be reported.
             found = self._payoffs(probs).of_continuous(self.values, seed, self.deep)
             return found if table.exact else found.widened(table.defect * found.estimate.value)
         marginal = self.sums.mean(probs)
-        if self.classes is None:
-            noise = self.sums.mean(-probs * probs.clamp_min(1e-300).log())
+        entropy = lambda rows: self.sums.mean(-rows * rows.clamp_min(1e-300).log())
+        bias = 0.0
+        if self.classes is None and kernel.sampled:
+            # Rows that were estimated by sampling look too certain, and the mean of two half as much so.
+            scores = self.program.scores(
+                kernel, self.population.worlds, table.outcomes, Scoring(rough=True, seed=1)
+            )
+            again = (
+                (scores.T + (0.0 if table.widths is None else table.widths.log())).softmax(1).nan_to_num_()
+            )
+            both, each = entropy((probs + again) / 2), (entropy(probs) + entropy(again)) / 2
+            noise, bias = 2 * both - each, float((both - each)[0].sum())
+        elif self.classes is None:
+            noise = entropy(probs)
         else:
             joint = self.sums.combined(self.sums.by_cell(self.classes, self.count, probs))
             noise = -torch.xlogy(joint, joint / joint.sum(2, True).clamp_min(1e-300)).sum(1)
         parts = entr(marginal) - noise
         gains = parts.sum(1)
-        found = Replicated(gains * (gains.abs() > 1e-14), self.floor, exact, 2 * probs.shape[1])
+        found = Replicated(gains * (gains.abs() > 1e-14), self.floor, exact, 2 * probs.shape[1]).widened(
+            bias / 2
+        )
         return found if table.exact else by_quadrature(found, table, parts[0])

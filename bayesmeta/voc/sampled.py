@@ -10,6 +10,7 @@ from ..core.seeds import derive
 from ..inference.population import Population, Posterior
 from ..inference.stakes import Stakes
 from ..inference.tables import KernelTable, faithful_table, tabulate
+from ..program.kernel import Kernel
 from ..program.rows import columns
 from ..program.runner import Program
 from .nested import NESTED_WORLDS, nested_value
@@ -17,6 +18,7 @@ from .payoffs import Payoffs
 from .replicates import Replicated, chosen_fairly, refined
 
 NODES, MAX_NODES, EXACT_ENTRIES = 64, 2048, 2**23
+FEW_NOISE_VALUES = 8
 DEEP_FITS = 8  # with more computations than this, none gets a network of its own
 
 
@@ -35,6 +37,11 @@ def shows_nothing(program: Program, computation: Label, history: History) -> boo
     return not kernel.layout.width or (fixed and any(ran == computation for ran, _ in history))
 
 
+def costlier(found: Replicated, kernel: Kernel) -> Replicated:
+    """Count the private noise that each of the result's likelihoods went through."""
+    return replace(found, width=found.width * kernel.breadth * (2 if kernel.noisy else 1))
+
+
 def value_of_outcome(payoffs: Payoffs, computation: Label, seed: int, deep: bool) -> Replicated:
     """The gain in expected payoff from seeing what `computation` shows."""
     program, population, history = payoffs.program, payoffs.population, payoffs.history
@@ -49,15 +56,17 @@ def value_of_outcome(payoffs: Payoffs, computation: Label, seed: int, deep: bool
         shown = simulated()
         if not kernel.draws:  # simulating may have met a site on a path not seen before
             return payoffs.of_groups(shown, computation, seed)
+    if kernel.breadth > FEW_NOISE_VALUES and not (population.exact or payoffs.changing):
+        return payoffs.of_groups(simulated(), computation, seed)  # simulating the noise beats integrating it
     table = table_for_values(program, population, computation, history, seed)
     if table is not None:
-        return payoffs.of_table(computation, table)
+        return costlier(payoffs.of_table(computation, table), kernel)
     if continuous and payoffs.changing:
         return _by_bins(payoffs, computation, seed)
     if not continuous:
         found, enough = nested_value(payoffs, computation, seed)
         if enough or payoffs.changing:
-            return found
+            return costlier(found, kernel)
     return replace(payoffs.of_continuous(simulated(), seed, deep), least=NESTED_WORLDS)
 
 
