@@ -83,14 +83,10 @@ def resolved(answer: Any, rng: random.Random) -> Any:
         except (TypeError, ValueError):
             weights = [math.nan]
         if not all(weight >= 0 for weight in weights) or not math.isclose(sum(weights), 1, abs_tol=1e-5):
-            raise PolicyError(
-                f"A policy's probabilities must be at least 0 and sum to 1, not {brief(answer)}."
-            )
+            raise PolicyError(f"A policy's probabilities must be at least 0 and sum to 1, not {brief(answer)}.")
         answer = rng.choices(list(answer), weights)[0]
     if not isinstance(answer, Hashable) and not hasattr(answer, "tolist") and not isinstance(answer, list):
-        raise PolicyError(
-            f"A policy returned {brief(answer)}, which is not a computation, STOP or Stop(decision)."
-        )
+        raise PolicyError(f"A policy returned {brief(answer)}, which is not a computation, STOP or Stop(decision).")
     return answer if answer is STOP or isinstance(answer, Stop) else label(answer)
 
 
@@ -102,10 +98,6 @@ def checked_decision(belief: Belief, decision: Any) -> Any:
         if not all(isinstance(p, numbers.Real) and p >= 0 for p in values) or abs(sum(values) - 1) > 1e-5:  # type: ignore[operator]
             raise PolicyError(f"Under LogLoss a decision is a dict of probabilities, not {brief(decision)}.")
         return decision
-    if problem.decisions is not None and label(decision) not in (
-        open_ := problem.decisions_at(belief.history)
-    ):
-        raise PolicyError(
-            f"A policy stopped with {decision!r}, which is not among the decisions {brief(open_)}."
-        )
+    if problem.decisions is not None and label(decision) not in (open_ := problem.decisions_at(belief.history)):
+        raise PolicyError(f"A policy stopped with {decision!r}, which is not among the decisions {brief(open_)}.")
     return label(decision)

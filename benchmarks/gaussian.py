@@ -32,9 +32,7 @@ def botorch_model(points, steps):
     kernel = RBFKernel().double()
     kernel.lengthscale = gp.LENGTH_SCALE
     noise = torch.full_like(values, gp.NOISE_VARIANCE)
-    model = SingleTaskGP(
-        places, values, noise, covar_module=kernel, mean_module=ZeroMean(), outcome_transform=None
-    )
+    model = SingleTaskGP(places, values, noise, covar_module=kernel, mean_module=ZeroMean(), outcome_transform=None)
     return model.eval(), grid[:, None]
 
 
@@ -85,12 +83,8 @@ def envelopes(means, covariance, noise):
 
 def compiled_myopic(means, covariance):
     seen, values = map(list, zip(*history(len(means)), strict=True))
-    gain = np.linalg.solve(
-        covariance[np.ix_(seen, seen)] + gp.NOISE_VARIANCE * np.eye(len(seen)), covariance[seen]
-    )
-    return envelopes(
-        means + (values - means[seen]) @ gain, covariance - covariance[:, seen] @ gain, gp.NOISE_VARIANCE
-    )
+    gain = np.linalg.solve(covariance[np.ix_(seen, seen)] + gp.NOISE_VARIANCE * np.eye(len(seen)), covariance[seen])
+    return envelopes(means + (values - means[seen]) @ gain, covariance - covariance[:, seen] @ gain, gp.NOISE_VARIANCE)
 
 
 def our_myopic(problem):
@@ -106,9 +100,7 @@ def main():
     new = timed(lambda: our_myopic(gp.make_problem(100)), 5)[1]
     theirs, peer = timed(lambda: botorch_myopic(100), 3)
     print(f"K = 100: BoTorch {peer:.3f} s (off by up to {np.abs(theirs - ours).max() / ours.max():.1%})")
-    print(
-        f"  ours {1e3 * known:.2f} ms ({peer / known:.0f}x); new problem {1e3 * new:.1f} ms ({peer / new:.1f}x)"
-    )
+    print(f"  ours {1e3 * known:.2f} ms ({peer / known:.0f}x); new problem {1e3 * new:.1f} ms ({peer / new:.1f}x)")
 
     problem, moments = gp.make_problem(1_000), [moment.numpy() for moment in gp.moments(1_000)]
     _, new, peak = measured(lambda: our_myopic(problem))
@@ -116,24 +108,17 @@ def main():
         timed(lambda: our_myopic(problem), 5),
         timed(lambda: compiled_myopic(*moments), 5),
     )
-    print(
-        f"K = 1,000: compiled {1e3 * peer:.0f} ms; ours {1e3 * known:.0f} ms ({known / peer:.1f} times as long)"
-    )
-    print(
-        f"  largest difference {np.abs(ours - theirs).max():.1e}; new problem {new:.2f} s, peak {peak:.2f} GB"
-    )
+    print(f"K = 1,000: compiled {1e3 * peer:.0f} ms; ours {1e3 * known:.0f} ms ({known / peer:.1f} times as long)")
+    print(f"  largest difference {np.abs(ours - theirs).max():.1e}; new problem {new:.2f} s, peak {peak:.2f} GB")
 
     runs = [
-        timed(lambda s=seed: bm.dynamic_voc(bm.infer(gp.make_problem(41)), bm.Budget(2), seed=s))
-        for seed in range(5)
+        timed(lambda s=seed: bm.dynamic_voc(bm.infer(gp.make_problem(41)), bm.Budget(2), seed=s)) for seed in range(5)
     ]
     peers = [timed(botorch_two_steps) for _ in range(3)]
     worst = max(abs(values[values.best].value / TWO_STEP_OPTIMUM - 1) for values, _ in runs)
     ours, peer = np.median([seconds for _, seconds in runs]), np.median([seconds for _, seconds in peers])
     print(f"Two steps, K = 41: BoTorch {peer:.2f} s, values {[round(value, 3) for value, _ in peers]}")
-    print(
-        f"  ours {ours:.3f} s ({peer / ours:.1f}x), at most {worst:.2%} from {TWO_STEP_OPTIMUM} over 5 seeds"
-    )
+    print(f"  ours {ours:.3f} s ({peer / ours:.1f}x), at most {worst:.2%} from {TWO_STEP_OPTIMUM} over 5 seeds")
 
 
 if __name__ == "__main__":

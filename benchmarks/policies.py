@@ -38,11 +38,7 @@ def tuned_settings(case, name, episodes):
     if choices == TRAINED:
         fit = kind.train if name == "BMPS" else kind.tuned
         policy = fit(case.problem, case.objective, history=case.history, episodes=episodes, seed=TUNING_SEED)
-        return (
-            {"weights": policy.weights}
-            if name == "BMPS"
-            else {"cost_weight": float(f"{policy.cost_weight:.4g}")}
-        )
+        return {"weights": policy.weights} if name == "BMPS" else {"cost_weight": float(f"{policy.cost_weight:.4g}")}
     policies = {number: kind(**settings) for number, settings in enumerate(choices)}
     return choices[evaluate(case, policies, episodes, TUNING_SEED).summary()["total"].idxmin()]
 
@@ -115,9 +111,7 @@ def report_mean_gaps(episodes):
     """Each case has a seed of its own, so their errors are independent."""
     gaps = episodes.pivot(index=["case", "episode"], columns="policy", values="gap")
     if "Dynamic" in gaps:
-        gaps = gaps.join(
-            gaps.drop(columns="Dynamic").rsub(gaps["Dynamic"], axis=0).add_prefix("Dynamic minus ")
-        )
+        gaps = gaps.join(gaps.drop(columns="Dynamic").rsub(gaps["Dynamic"], axis=0).add_prefix("Dynamic minus "))
     cases = gaps.groupby("case")
     print(f"\nmean gap over {len(cases)} cases")
     for name in gaps:
@@ -126,16 +120,12 @@ def report_mean_gaps(episodes):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--episodes", type=int, help="for each case, in place of its own number")
     parser.add_argument("--data", help="the folder of public data")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="these policies, such as Dynamic BMPS")
-    parser.add_argument(
-        "--cases", nargs="+", metavar="TEXT", help="the cases whose names contain one of these"
-    )
+    parser.add_argument("--cases", nargs="+", metavar="TEXT", help="the cases whose names contain one of these")
     parser.add_argument("--tune", action="store_true", help="find the baselines' settings, and record them")
     options = parser.parse_args()
     torch.set_num_threads(1)

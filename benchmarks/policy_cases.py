@@ -55,9 +55,7 @@ def bernoulli_trees(data):
     for height, power in itertools.product((2, 3), (7, 5, 3, 2)):
         problem, objective = problems.bernoulli_tree(height), bm.Price(2.0**-power)
         baselines = {"Myopic": TRAINED, "BMPS": TRAINED}
-        yield Case(
-            f"height {height}, price 1/{2**power}", problem, objective, baselines, 1_024, 40_000, solved=True
-        )
+        yield Case(f"height {height}, price 1/{2**power}", problem, objective, baselines, 1_024, 40_000, solved=True)
 
 
 def many_arms(data):
@@ -148,9 +146,7 @@ def captions(data):
         "OCBA": grid(initial=(1, 5), means=MEANS),
         "TopTwoThompson": PLAIN,
     }
-    for (name, concentration), (budget, episodes) in itertools.product(
-        priors.items(), ((500, 512), (2_000, 256))
-    ):
+    for (name, concentration), (budget, episodes) in itertools.product(priors.items(), ((500, 512), (2_000, 256))):
         law = dist.Dirichlet(concentration.expand(arms, -1)).to_event(1)
         problem = caption_problem(lambda law=law: pyro.sample("shares", law), arms)
         name = f"captions, {name} prior, budget {budget}"

@@ -44,9 +44,7 @@ def memoised(arms, price, budget):
         for arm, (a, b) in enumerate(state if left else ()):
             if not arm or state[arm - 1] != (a, b):
                 rest = state[:arm] + state[arm + 1 :]
-                won, lost = (
-                    value(tuple(sorted((*rest, after))), left - 1) for after in ((a + 1, b), (a, b + 1))
-                )
+                won, lost = (value(tuple(sorted((*rest, after))), left - 1) for after in ((a + 1, b), (a, b + 1)))
                 best = max(best, (a * won + b * lost) / (a + b) - price)
         return best
 
@@ -58,9 +56,7 @@ def main():
     for name, cases in families():
         runs = [measured(lambda case=case: abs(bm.solve(*case[:2]).gain - case[2])) for case in cases]
         error, seconds, peak = np.max(runs, 0)
-        print(
-            f"{name}: largest error {error:.1e}, time {seconds:.2f} s, peak memory {peak:.2f} GB", flush=True
-        )
+        print(f"{name}: largest error {error:.1e}, time {seconds:.2f} s, peak memory {peak:.2f} GB", flush=True)
     for price in (1e-4, 1e-3, 1e-2):
         ours = timed(lambda price=price: bm.solve(problems.bernoulli_arms(4), bm.Price(price, 25)), 3)[1]
         peer = timed(lambda price=price: memoised(4, price, 25))[1]

@@ -117,9 +117,7 @@ def searches(sizes):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parts = [*MODELS, "search", *TARGETS]
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"among {', '.join(parts)}")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))

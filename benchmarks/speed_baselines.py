@@ -89,10 +89,7 @@ def plain_pyro(problem, history, worlds=WORLDS):
     """Importance weights from the prior, one world at a time."""
     thetas = [problem.prior() for _ in range(worlds)]
     logs = [
-        sum(
-            _law(problem, t, c, history[:n])["fn"].log_prob(torch.tensor(float(y)))
-            for n, (c, y) in enumerate(history)
-        )
+        sum(_law(problem, t, c, history[:n])["fn"].log_prob(torch.tensor(float(y))) for n, (c, y) in enumerate(history))
         for t in thetas
     ]
     return thetas, torch.stack(logs).softmax(0)

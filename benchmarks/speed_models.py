@@ -34,9 +34,7 @@ def recipes(size):
     mixes = _fixed(size, 8)
     prior = lambda: pyro.sample("effects", dist.Normal(torch.zeros(8), 0.5).to_event(1))
     observe = lambda effects, recipe: pyro.sample("score", dist.Normal(mixes[recipe] @ effects, 0.5))
-    return bm.Problem(
-        prior, observe, range(size), decisions=range(size), utilities=lambda effects: mixes @ effects
-    )
+    return bm.Problem(prior, observe, range(size), decisions=range(size), utilities=lambda effects: mixes @ effects)
 
 
 def doses(size, response=torch.sigmoid):

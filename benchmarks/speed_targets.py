@@ -31,9 +31,7 @@ def users_arms():
 def episodes():
     """Each run builds its problem afresh, so the time includes analysing it."""
     tree, graph = bm.problems.mouselab(), bm.problems.goal_graph(2)
-    tree_paths, graph_paths = (
-        p.utilities(torch.eye(len(p.computations)).double()).numpy() for p in (tree, graph)
-    )
+    tree_paths, graph_paths = (p.utilities(torch.eye(len(p.computations)).double()).numpy() for p in (tree, graph))
     scales = np.array([(2.0, 4.0, 24.0)[len(node) - 1] for node in tree.computations])
     sds = pyro.poutine.trace(graph.prior).get_trace().nodes["rewards"]["fn"].stddev.numpy()
     cases = [
@@ -55,9 +53,7 @@ def episodes():
     ]
     for name, make, objective, episode, published in cases:
         rng, count = np.random.default_rng(0), 8_192
-        result, ours = timed(
-            lambda m=make, o=objective, n=count: bm.evaluate(m(), MYOPIC, o, episodes=n, seed=0), 3
-        )
+        result, ours = timed(lambda m=make, o=objective, n=count: bm.evaluate(m(), MYOPIC, o, episodes=n, seed=0), 3)
         totals, peer = timed(lambda e=episode, r=rng: [e(r) for _ in range(1_000)], 3)
         ours, peer = ours / count, peer / 1_000
         print(
@@ -75,21 +71,15 @@ def step_seconds(guide, device="cpu", size=32, clock=time.process_time):
     def work(root):
         tables = root.beliefs.tables
         assert len(tables.weights) == 4_096
-        likelihoods = torch.stack(
-            [tables.sensor(option).by_outcome for option in root.menu.options[0].tolist()]
-        )
+        likelihoods = torch.stack([tables.sensor(option).by_outcome for option in root.menu.options[0].tolist()])
         times = []
         for _ in range(3):
             started, steps = clock(), 8
             if guide is None:
-                float(
-                    by_hand.full_table_rollouts(likelihoods, tables.by_decision.T, GROUPS * size, steps).sum()
-                )
+                float(by_hand.full_table_rollouts(likelihoods, tables.by_decision.T, GROUPS * size, steps).sum())
             else:
                 steps = (
-                    Roller(bm.Budget(100), Strategy(guide), steps)
-                    .run(root, root.ids.new_zeros(1, 0), size, 0)
-                    .steps
+                    Roller(bm.Budget(100), Strategy(guide), steps).run(root, root.ids.new_zeros(1, 0), size, 0).steps
                 )
             times.append((clock() - started) / (steps * GROUPS * size))
         return min(times)
@@ -114,12 +104,8 @@ def growth():
     counts = [(int(dose), int(rng.binomial(6, 0.1 + 0.08 * dose))) for dose in rng.integers(10, size=10_000)]
     values = lambda *args, **options: bm.myopic_voc(bm.infer(*args, seed=0, **options), seed=0)
     calls = {
-        "2,000 episodes, Gaussian": lambda k: bm.evaluate(
-            linear, MYOPIC, bm.Budget(10), episodes=2_000 * k, seed=0
-        ),
-        "200 episodes, particles": lambda k: bm.evaluate(
-            curved, MYOPIC, bm.Budget(3), episodes=200 * k, seed=0
-        ),
+        "2,000 episodes, Gaussian": lambda k: bm.evaluate(linear, MYOPIC, bm.Budget(10), episodes=2_000 * k, seed=0),
+        "200 episodes, particles": lambda k: bm.evaluate(curved, MYOPIC, bm.Budget(3), episodes=200 * k, seed=0),
         "1,000 steps of history, Gaussian": lambda k: values(linear, readings[: 1_000 * k]),
         "1,000 steps of history, particles": lambda k: bm.infer(curved, counts[: 1_000 * k], seed=0),
         "8,192 particles": lambda k: values(curved, counts[:20], particles=8_192 * k),
@@ -151,9 +137,7 @@ def dask():
         with LocalCluster(**options) as cluster, Client(cluster) as client:
             executor, policies = client.get_executor(pure=False), {"dynamic": bm.policies.Dynamic()}
             started = time.perf_counter()
-            result = bm.evaluate(
-                recipes(6), policies, bm.Budget(6), episodes=1_280, seed=0, executor=executor
-            )
+            result = bm.evaluate(recipes(6), policies, bm.Budget(6), episodes=1_280, seed=0, executor=executor)
             times.append(time.perf_counter() - started)
             frames.append(result.episodes)
     print(f"Dask: one worker {times[0]:.0f} s, two {times[1]:.0f} s ({times[0] / times[1]:.2f}x)", end="")
@@ -165,12 +149,8 @@ def gpu():
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     print(f"{torch.cuda.get_device_name()}, {torch.get_num_threads()} CPU threads")
     for guide in ("repeats", "myopic"):
-        cpu, cuda = (
-            step_seconds(guide, d, size, time.perf_counter) for d, size in (("cpu", 256), ("cuda", 4_096))
-        )
-        print(
-            f"  particle rollout step, {guide}: CPU {1e6 * cpu:.2f} µs, GPU {1e6 * cuda:.3f} µs ({cpu / cuda:.0f}x)"
-        )
+        cpu, cuda = (step_seconds(guide, d, size, time.perf_counter) for d, size in (("cpu", 256), ("cuda", 4_096)))
+        print(f"  particle rollout step, {guide}: CPU {1e6 * cpu:.2f} µs, GPU {1e6 * cuda:.3f} µs ({cpu / cuda:.0f}x)")
 
 
 TARGETS = {target.__name__: target for target in (episodes, particle_steps, growth, importing, dask, gpu)}

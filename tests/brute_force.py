@@ -20,9 +20,7 @@ class RandomProblem:
         self.worlds, self.count, self.repeat = rng.randint(2, 4), rng.randint(2, 3), rng.random() < 0.6
         self.prior = self._distribution(rng, self.worlds)
         low = 1 if provable else 0
-        self.losses = [
-            [rng.uniform(low, 3) * (not provable or w != d) for w in range(self.worlds)] for d in range(4)
-        ]
+        self.losses = [[rng.uniform(low, 3) * (not provable or w != d) for w in range(self.worlds)] for d in range(4)]
 
     @staticmethod
     def _distribution(rng, size):
@@ -73,9 +71,7 @@ class RandomProblem:
 
     def outcomes(self, c, history):
         columns = zip(*self.kernel(c, history), strict=True)
-        chances = [
-            sum(w * p for w, p in zip(self.posterior(history), column, strict=True)) for column in columns
-        ]
+        chances = [sum(w * p for w, p in zip(self.posterior(history), column, strict=True)) for column in columns]
         return [(chance, (*history, (c, y))) for y, chance in enumerate(chances) if chance > 0]
 
     @cache  # noqa: B019
@@ -83,8 +79,7 @@ class RandomProblem:
         ran = [] if self.repeat else [c for c, _ in history]
         costs = {c: self.cost(c, history) for c in self.offered(history) if c not in ran}
         return {
-            c: objective.price * cost
-            + sum(p * self.v(objective.after(cost), h) for p, h in self.outcomes(c, history))
+            c: objective.price * cost + sum(p * self.v(objective.after(cost), h) for p, h in self.outcomes(c, history))
             for c, cost in costs.items()
             if cost <= objective.budget
         }

@@ -47,10 +47,7 @@ def test_solve_for_a_certificate(seed, static):
 @given(seeds, st.booleans())
 def test_myopic_voc(seed, varying):
     truth = RandomProblem(seed, varying_decisions=varying)
-    expected = {
-        c: truth.risk(()) - sum(p * truth.risk(h) for p, h in truth.outcomes(c, ()))
-        for c in truth.offered(())
-    }
+    expected = {c: truth.risk(()) - sum(p * truth.risk(h) for p, h in truth.outcomes(c, ())) for c in truth.offered(())}
     belief = bm.infer(truth.problem())
     assert numbers(bm.myopic_voc(belief)) == approx(expected, abs=1e-12)
     assert expected[bm.policies.Myopic()(belief, bm.Budget(2))] == approx(max(expected.values()), abs=1e-12)
@@ -76,8 +73,5 @@ def test_the_optimal_policy_earns_its_value(seed, varying):
     solution = bm.solve(problem, objective)
     policies = {"optimal": solution.policy, "dynamic": bm.policies.Dynamic(), "stop": lambda *_: bm.STOP}
     summary = bm.evaluate(problem, policies, objective, episodes=400, seed=seed, solution=solution).summary()
-    assert (
-        abs(summary.loc["optimal", "total"] - truth.v(objective))
-        < 4.5 * summary.loc["optimal", "stderr"] + 1e-9
-    )
+    assert abs(summary.loc["optimal", "total"] - truth.v(objective)) < 4.5 * summary.loc["optimal", "stderr"] + 1e-9
     assert summary["gap"].tolist() == approx([0, 0, solution.gain], abs=1e-9)

@@ -25,9 +25,7 @@ def on_both(problem, history=(), **options):
 def test_particle_inference_and_values():
     belief = bm.infer(eight_models.problem, eight_models.history, seed=0, device="cuda")
     assert belief.sample(3)["logit"].is_cuda and belief.predict(6, 3).is_cuda
-    assert within_error(bm.myopic_voc(belief, seed=0)[6], 4.49) and within_error(
-        bm.evpi(belief, seed=0), 60.4
-    )
+    assert within_error(bm.myopic_voc(belief, seed=0)[6], 4.49) and within_error(bm.evpi(belief, seed=0), 60.4)
     assert belief.update(6, 20).update(6, 20).decision == 6
 
 
@@ -40,9 +38,7 @@ def test_sampled_values(problem):
 
 def test_partial_information():
     target = lambda theta: theta["logit"][6]
-    assert agree(
-        *(bm.evppi(belief, target, seed=0) for belief in on_both(eight_models.problem, eight_models.history))
-    )
+    assert agree(*(bm.evppi(belief, target, seed=0) for belief in on_both(eight_models.problem, eight_models.history)))
 
 
 def test_particle_rollouts():
@@ -84,9 +80,5 @@ def test_evaluation(problem, history):
     }
     policies |= {"blinkered": bm.policies.Blinkered(), "information": bm.policies.InformationGain()}
     options = {"episodes": 64, "history": history, "seed": 0}
-    cpu, cuda = (
-        bm.evaluate(problem, policies, bm.Budget(2), device=d, **options).summary() for d in ("cpu", "cuda")
-    )
-    assert (
-        (cpu["total"] - cuda["total"]).abs() <= 4.5 * (cpu["stderr"] ** 2 + cuda["stderr"] ** 2) ** 0.5
-    ).all()
+    cpu, cuda = (bm.evaluate(problem, policies, bm.Budget(2), device=d, **options).summary() for d in ("cpu", "cuda"))
+    assert ((cpu["total"] - cuda["total"]).abs() <= 4.5 * (cpu["stderr"] ** 2 + cuda["stderr"] ** 2) ** 0.5).all()

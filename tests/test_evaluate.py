@@ -40,9 +40,7 @@ def test_totals_match_closed_forms(inference):
 
 def test_worlds_come_from_the_posterior_at_the_history():
     history = [(0, 1), (0, 1), (1, 0)]
-    summary = bm.evaluate(
-        coins(), {"stop": stop}, bm.Budget(0), episodes=3_000, history=history, seed=0
-    ).summary()
+    summary = bm.evaluate(coins(), {"stop": stop}, bm.Budget(0), episodes=3_000, history=history, seed=0).summary()
     assert near(summary, "stop", bm.infer(coins(), history).risk)
 
 
@@ -61,9 +59,7 @@ def test_the_kth_run_of_a_computation_is_common_to_all_policies(reads_history):
 
         return policy
 
-    result = bm.evaluate(
-        problem, {o: follow(o) for o in [(0, 0, 1), (1, 0, 0)]}, bm.Budget(3), episodes=9, seed=0
-    )
+    result = bm.evaluate(problem, {o: follow(o) for o in [(0, 0, 1), (1, 0, 0)]}, bm.Budget(3), episodes=9, seed=0)
     assert seen[0, 0, 1] == seen[1, 0, 0] and len({str(episode) for episode in seen[0, 0, 1]}) == 9
     assert result.compare((0, 0, 1), (1, 0, 0)) == bm.Estimate(0, 0)
 
@@ -71,9 +67,7 @@ def test_the_kth_run_of_a_computation_is_common_to_all_policies(reads_history):
 def test_a_batched_policy_plays_as_it_does_when_called():
     problem = normal_arms(0.5 * torch.eye(4) + 0.5)
     policies = {"batched": Myopic(), "called": lambda b, o: bm.myopic_voc(b, o).best}
-    assert (
-        bm.evaluate(problem, policies, bm.Price(0.02, 5), episodes=30, seed=0).compare(*policies).value == 0
-    )
+    assert bm.evaluate(problem, policies, bm.Price(0.02, 5), episodes=30, seed=0).compare(*policies).value == 0
 
 
 def test_randomised_policies_and_own_decisions():
@@ -96,9 +90,7 @@ def test_unavailable_kernels_are_never_run():
 
 def test_a_wrong_model_is_scored_in_the_true_world():
     lying = coins(observe=lambda rates, c: pyro.sample("flip", dist.Bernoulli(1 - rates[c])))
-    summary = bm.evaluate(
-        coins(), {"one": Myopic()}, bm.Budget(1), episodes=3_000, seed=0, world=lying
-    ).summary()
+    summary = bm.evaluate(coins(), {"one": Myopic()}, bm.Budget(1), episodes=3_000, seed=0, world=lying).summary()
     assert near(summary, "one", 1 / 6 + 1 / 12)
     wider = coins(observe=lambda rates, c: pyro.sample("flip", dist.Binomial(3, rates[c])))
     with pytest.raises(bm.HistoryError, match="impossible"):
@@ -108,9 +100,7 @@ def test_a_wrong_model_is_scored_in_the_true_world():
 def test_particles_are_renewed_when_they_run_out():
     problem = normal_arms(torch.eye(4), noise=0.01)
     policies = {"sweep": lambda belief, _: len(belief.history) % 4}
-    episodes = bm.evaluate(
-        problem, policies, bm.Budget(4), episodes=3, seed=0, inference={"method": "smc"}
-    ).episodes
+    episodes = bm.evaluate(problem, policies, bm.Budget(4), episodes=3, seed=0, inference={"method": "smc"}).episodes
     assert (episodes["loss"] < 6 * 0.01 * math.sqrt(2)).all()
 
 

@@ -8,16 +8,12 @@ from pathlib import Path
 import bayesmeta
 
 ROOT = Path(bayesmeta.__file__).parent
-LAYERS = (
-    "core program inference episodes policy voc planning policies evaluation study search problems".split()
-)
+LAYERS = "core program inference episodes policy voc planning policies evaluation study search problems".split()
 
 
 def imports():
     """Each module's imports from within the package, those inside functions included."""
-    paths = {
-        ".".join(("bayesmeta", *p.relative_to(ROOT).with_suffix("").parts)): p for p in ROOT.rglob("*.py")
-    }
+    paths = {".".join(("bayesmeta", *p.relative_to(ROOT).with_suffix("").parts)): p for p in ROOT.rglob("*.py")}
     graph = {module: set() for module in paths}
     for module, path in paths.items():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
@@ -33,6 +29,4 @@ def test_no_cycles():
 
 def test_each_layer_imports_only_earlier_ones():
     rank = lambda module: [*LAYERS, "__init__"].index(module.split(".")[1])
-    assert [
-        (module, used) for module, uses in imports().items() for used in uses if rank(used) > rank(module)
-    ] == []
+    assert [(module, used) for module, uses in imports().items() for used in uses if rank(used) > rank(module)] == []

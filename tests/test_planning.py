@@ -46,26 +46,19 @@ def test_value_behind_persistence_with_a_continuous_prize():
     values = bm.dynamic_voc(bm.infer(problem), objective, seed=0)
     assert values.best == "dig" and within_error(values["dig"], 1 / math.sqrt(4 * math.pi) - 0.05)
     assert (
-        bm.evaluate(problem, {"d": bm.policies.Dynamic()}, objective, episodes=4, seed=0).episodes["steps"]
-        == 5
+        bm.evaluate(problem, {"d": bm.policies.Dynamic()}, objective, episodes=4, seed=0).episodes["steps"] == 5
     ).all()
 
 
 def test_value_that_needs_many_repeats():
     prior = lambda: pyro.sample("effect", dist.Normal(-1.0, 1.0))
     observe = lambda effect, _: pyro.sample("y", dist.Normal(effect, 5.0))
-    problem = bm.Problem(
-        prior, observe, ["trial"], decisions=[0, 1], utility=lambda effect, adopt: adopt * effect
-    )
+    problem = bm.Problem(prior, observe, ["trial"], decisions=[0, 1], utility=lambda effect, adopt: adopt * effect)
     belief, objective = bm.infer(problem), bm.Price(2e-4)
     assert bm.myopic_voc(belief, objective).best is bm.STOP
     estimate = bm.dynamic_voc(belief, objective, seed=0)["trial"]
     sd = math.sqrt(80 / 105)  # of the posterior mean after a fixed 80 trials
-    fixed = (
-        sd * math.exp(-0.5 / sd**2) / math.sqrt(2 * math.pi)
-        - math.erfc(1 / sd / math.sqrt(2)) / 2
-        - 80 * 2e-4
-    )
+    fixed = sd * math.exp(-0.5 / sd**2) / math.sqrt(2 * math.pi) - math.erfc(1 / sd / math.sqrt(2)) / 2 - 80 * 2e-4
     assert fixed - 4.5 * estimate.stderr < estimate.value < estimate.upper == approx(belief.risk - 2e-4)
 
 
@@ -83,11 +76,7 @@ def test_particle_rollouts_do_not_flatter():
     ]
     best = [values[values.best] for values in estimates]
     pooled = math.hypot(*(estimate.stderr for estimate in best)) / len(best)
-    assert (
-        0.85 * optimum - 4.5 * pooled
-        < np.mean([estimate.value for estimate in best])
-        < optimum + 4.5 * pooled
-    )
+    assert 0.85 * optimum - 4.5 * pooled < np.mean([estimate.value for estimate in best]) < optimum + 4.5 * pooled
     assert all(estimate.upper >= optimum for estimate in best)
 
 
@@ -101,13 +90,9 @@ def test_summed_rollouts_are_near_optimal_on_arms():
 
 def test_merging_arms_changes_no_value():
     def problem(observe):
-        prior = lambda: pyro.sample(
-            "p", dist.Beta(torch.tensor([1.0, 2, 1.5]), torch.tensor([1.0, 1, 1])).to_event(1)
-        )
+        prior = lambda: pyro.sample("p", dist.Beta(torch.tensor([1.0, 2, 1.5]), torch.tensor([1.0, 1, 1])).to_event(1))
         utility = lambda p, d: p[d] + (0.0, 0.0, 0.05)[d]
-        return bm.Problem(
-            prior, observe, range(3), decisions=range(3), utility=utility, cost={0: 1, 1: 1, 2: 2}
-        )
+        return bm.Problem(prior, observe, range(3), decisions=range(3), utility=utility, cost={0: 1, 1: 1, 2: 2})
 
     draw = lambda p, c: pyro.sample("y", dist.Binomial(1 + c, p[c]))
     merged, unmerged = problem(draw), problem(lambda p, c, history: draw(p, c))
@@ -145,16 +130,12 @@ def test_a_certificate_is_binary_search(method):
     problem = guess_a_number(16)
     values = bm.dynamic_voc(bm.infer(problem), bm.Certificate(), method=method, seed=0)
     assert values.best == 7 and values[7].value == 0 and values[0].value < 0
-    result = bm.evaluate(
-        problem, {"d": bm.policies.Dynamic(method=method)}, bm.Certificate(), episodes=20, seed=0
-    )
+    result = bm.evaluate(problem, {"d": bm.policies.Dynamic(method=method)}, bm.Certificate(), episodes=20, seed=0)
     assert (result.episodes["total"] == 4).all() and result.episodes["certified"].all()
 
 
 def test_a_certificate_may_wait_on_an_erasure():
-    erasing = lambda number, _: pyro.sample(
-        "y", dist.Categorical(torch.tensor([[0.5, 0, 0.5], [0, 0.5, 0.5]])[number])
-    )
+    erasing = lambda number, _: pyro.sample("y", dist.Categorical(torch.tensor([[0.5, 0, 0.5], [0, 0.5, 0.5]])[number]))
     assert bm.solve(guess_a_number(2, erasing), bm.Certificate()).loss == approx(2)
 
 
@@ -162,9 +143,7 @@ def test_what_cannot_be_certified_is_refused():
     noisy = guess_a_number(2, lambda number, _: pyro.sample("y", dist.Bernoulli(0.2 + 0.6 * number)))
     for problem, inference in ((noisy, {}), (coins(), {}), (guess_a_number(3), {"method": "smc"})):
         with pytest.raises(bm.ModelError, match="certif"):
-            bm.evaluate(
-                problem, {"d": bm.policies.Dynamic()}, bm.Certificate(), episodes=2, inference=inference
-            )
+            bm.evaluate(problem, {"d": bm.policies.Dynamic()}, bm.Certificate(), episodes=2, inference=inference)
     with pytest.raises(bm.ArgumentError, match="Certificate"):
         bm.myopic_voc(bm.infer(noisy), bm.Certificate())
 
@@ -197,8 +176,6 @@ def test_a_seed_repeats_and_errors_are_calibrated():
     mean, variance, cross = 0.2, 1 - 0.125, np.array([0.25, 0.875, 0.375])
     after = [(belief.update(1, mean + z * math.sqrt(variance + 1)), z) for z in nodes]
     means = [(np.array([0.4, 0.2, 0.2]) + cross * z / math.sqrt(variance + 1)).max() for _, z in after]
-    best = [
-        max(e.value for e in bm.myopic_voc(b).values()) + m for (b, _), m in zip(after, means, strict=True)
-    ]
+    best = [max(e.value for e in bm.myopic_voc(b).values()) + m for (b, _), m in zip(after, means, strict=True)]
     truth = weights @ best / weights.sum() - 0.4
     assert sum(abs(run.value - truth) < 2 * run.stderr + 5e-4 for run in runs) >= 32

@@ -59,9 +59,7 @@ def test_bernoulli_tree(height, optimum):
     assert bm.solve(bm.problems.bernoulli_tree(height), bm.Price(1 / 8)).gain == approx(optimum, abs=1e-6)
 
 
-@pytest.mark.parametrize(
-    ("arms", "price", "optimum"), [(2, 1e-4, 0.653357), (3, 1e-3, 0.712354), (5, 0.1, 0.5)]
-)
+@pytest.mark.parametrize(("arms", "price", "optimum"), [(2, 1e-4, 0.653357), (3, 1e-3, 0.712354), (5, 0.1, 0.5)])
 def test_bernoulli_arms(arms, price, optimum):
     solution = bm.solve(bm.problems.bernoulli_arms(arms), bm.Price(price, budget=25))
     assert 0.5 + solution.gain == approx(optimum, abs=1e-6)
@@ -114,7 +112,5 @@ def test_ten_steps_of_a_tenth_fit_a_budget_of_one():
 
 
 def test_the_last_result_counts():
-    belief = bm.infer(
-        coins(observe=lambda rates, c: pyro.sample("heads", dist.Binomial(10, rates[c]))), [(0, 6)]
-    )
+    belief = bm.infer(coins(observe=lambda rates, c: pyro.sample("heads", dist.Binomial(10, rates[c]))), [(0, 6)])
     assert belief.decision == 0 and belief.update(1, 10).decision == 1

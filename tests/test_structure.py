@@ -38,9 +38,7 @@ def test_the_envelope_formula(seed, count, kind):
             np.sin(np.linspace(0, 9, count) + means[0]),
             np.cos(np.linspace(0, 4, count) + slopes[0]),
         )
-    found = expected_maximum(
-        torch.tensor(means.max() - means).repeat(2, 1), torch.tensor(slopes).repeat(2, 1)
-    )
+    found = expected_maximum(torch.tensor(means.max() - means).repeat(2, 1), torch.tensor(slopes).repeat(2, 1))
     assert found.tolist() == approx([knowledge_gradient(means, slopes)] * 2, abs=1e-8)
 
 
@@ -120,9 +118,7 @@ def test_linear_gaussian_with_singular_prior_correlated_noise_and_reveals(seed, 
 
     def observe(theta, c):
         if c == "pair":
-            return pyro.sample(
-                "y", dist.MultivariateNormal(torch.tensor(mixing) @ theta, torch.tensor(noise))
-            )
+            return pyro.sample("y", dist.MultivariateNormal(torch.tensor(mixing) @ theta, torch.tensor(noise)))
         return theta[0] - theta[1] if c == "gap" else theta[c] + 0.5 * pyro.sample("e", dist.Normal(0.0, 1.0))
 
     problem = normal_arms(torch.tensor(covariance), observe=observe, computations=["pair", "gap", 2])
@@ -131,17 +127,10 @@ def test_linear_gaussian_with_singular_prior_correlated_noise_and_reveals(seed, 
     mean, spread = conditioned(covariance, weights, np.pad(noise, (0, 1)), np.array([0.3, -1.0, 0.4]))
     values = bm.myopic_voc(belief, seed=seed)
     assert belief.method == "exact" and belief.decision == mean.argmax() and values["gap"].value == 0
-    assert values[2].value == approx(
-        knowledge_gradient(mean, spread[2] / math.sqrt(spread[2, 2] + 0.25)), abs=1e-7
-    )
-    shifts = rng.multivariate_normal(
-        0 * mean, spread - conditioned(spread, mixing, noise, np.zeros(2))[1], 400_000
-    )
+    assert values[2].value == approx(knowledge_gradient(mean, spread[2] / math.sqrt(spread[2, 2] + 0.25)), abs=1e-7)
+    shifts = rng.multivariate_normal(0 * mean, spread - conditioned(spread, mixing, noise, np.zeros(2))[1], 400_000)
     gains = (mean + shifts).max(1) - (mean + shifts)[:, mean.argmax()]
-    assert (
-        abs(values["pair"].value - gains.mean())
-        <= 4.5 * math.hypot(values["pair"].stderr, gains.std() / 632) + 1e-5
-    )
+    assert abs(values["pair"].value - gains.mean()) <= 4.5 * math.hypot(values["pair"].stderr, gains.std() / 632) + 1e-5
     with pytest.raises(bm.HistoryError, match="Step 3.*gap"):
         belief.update("gap", 0.5)
 
@@ -156,9 +145,7 @@ def test_a_gaussian_hierarchy_and_observed_sites():
     observe = lambda own, c: pyro.sample("y", dist.Normal(own[c], 1.0))
     belief = bm.infer(bm.Problem(prior, observe, [0, 1], decisions=[0, 1], utility=element))
     mean, spread = conditioned(4 + np.eye(2), np.array([[1.0, 0]]), np.array([[0.5]]), np.array([2.0]))
-    assert bm.myopic_voc(belief)[1].value == approx(
-        knowledge_gradient(mean, spread[1] / math.sqrt(spread[1, 1] + 1))
-    )
+    assert bm.myopic_voc(belief)[1].value == approx(knowledge_gradient(mean, spread[1] / math.sqrt(spread[1, 1] + 1)))
     draws = belief.sample(40_000, seed=0).numpy()
     assert (np.abs(draws.mean(0) - 1 - mean) < 4.5 * np.sqrt(np.diag(spread) / 40_000)).all()
 
@@ -207,9 +194,7 @@ def test_a_model_that_only_looks_linear_is_not_taken_for_it(mean):
 
 
 def test_the_fallback_says_why():
-    belief = bm.infer(
-        coins(observe=lambda rates, c: pyro.sample("y", dist.Bernoulli(rates[c] ** 2))), [(0, 1)], seed=0
-    )
+    belief = bm.infer(coins(observe=lambda rates, c: pyro.sample("y", dist.Bernoulli(rates[c] ** 2))), [(0, 1)], seed=0)
     assert belief.method == "smc" and "pow" in belief.diagnostics["reason"]
 
 

@@ -25,8 +25,6 @@ print("Stop and decide." if values.best is bm.STOP else f"Run next: {describe(va
 
 print("\nPolicies on a smaller problem: three coins, at 0.002 a flip. Total is regret plus cost.")
 policies = {"dynamic": bm.policies.Dynamic(), "myopic": bm.policies.Myopic()}
-result = bm.evaluate(
-    bm.problems.bernoulli_arms(3), policies, bm.Price(0.002, budget=20), episodes=2000, seed=0
-)
+result = bm.evaluate(bm.problems.bernoulli_arms(3), policies, bm.Price(0.002, budget=20), episodes=2000, seed=0)
 print(result.summary()[["total", "stderr", "loss", "steps"]].round(4))
 print(f"dynamic minus myopic: {result.compare('dynamic', 'myopic'):.4f}")

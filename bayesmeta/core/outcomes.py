@@ -29,9 +29,7 @@ def plain(outcome: Any) -> Any:
         value = torch.from_numpy(array) if array.ndim else array.item()
         finite = bool(np.isfinite(array).all())
     if not finite:
-        raise HistoryError(
-            f"the outcome {brief(outcome)} is not finite. Leave out a step that gave no result."
-        )
+        raise HistoryError(f"the outcome {brief(outcome)} is not finite. Leave out a step that gave no result.")
     return value
 
 

@@ -92,11 +92,7 @@ class Arena:
             outcomes = self._translated(state, numbers, options, outcomes)
         self.policy.observe(state.ids, numbers, outcomes)
         after = state.updated(slots, outcomes)
-        if (
-            state.beliefs.exact
-            and not self.foreign
-            or (admitted := state.beliefs.admits(options, outcomes)).all()
-        ):
+        if state.beliefs.exact and not self.foreign or (admitted := state.beliefs.admits(options, outcomes)).all():
             return [after]
         if state.beliefs.exact:
             row = int((~admitted).nonzero()[0, 0])
@@ -117,9 +113,7 @@ class Arena:
             alike[id(histories[row]), number].append(row)
         outcomes = state.budget.new_zeros(len(state), 1)
         for (_, number), rows in alike.items():
-            shown = self.truth.outcomes_after(
-                worlds[rows], labels[number], int(runs[rows[0]]), histories[rows[0]]
-            )
+            shown = self.truth.outcomes_after(worlds[rows], labels[number], int(runs[rows[0]]), histories[rows[0]])
             outcomes = padded(outcomes, max(outcomes.shape[1], shown.shape[1]))
             outcomes[rows, : shown.shape[1]] = shown
         return outcomes
@@ -131,12 +125,8 @@ class Arena:
             ours, computation = state.beliefs.layout(option), self.rules.labels[number]
             theirs = self.truth.program.layout(computation, histories[row] if histories else _NO_HISTORY)
             if theirs.form != ours.form:
-                with naming_step(
-                    len(self.belief.history) + int(self.runs[state.ids[row]].sum()) - 1, computation
-                ):
-                    outcomes[row, : ours.width] = outcomes.new_tensor(
-                        ours.flatten(theirs.restore(outcomes[row]))
-                    )
+                with naming_step(len(self.belief.history) + int(self.runs[state.ids[row]].sum()) - 1, computation):
+                    outcomes[row, : ours.width] = outcomes.new_tensor(ours.flatten(theirs.restore(outcomes[row])))
         return outcomes
 
     def _inferred_afresh(self, state: State) -> State:
@@ -149,11 +139,7 @@ class Arena:
         decisions = self.policy.verdicts(state)
         for episode, decision in zip(state.ids.tolist(), decisions, strict=True):
             self.decisions[episode] = decision
-        if (
-            self.optimum is not None
-            and not state.beliefs.logarithmic
-            and not isinstance(self.objective, Certificate)
-        ):
+        if self.optimum is not None and not state.beliefs.logarithmic and not isinstance(self.objective, Certificate):
             best, columns = state.best(), {decision: n for n, decision in enumerate(state.beliefs.decisions)}
             taken = state.ids.new_tensor([columns[decision] for decision in decisions])
             self.gap[state.ids] += best - state.means.gather(1, taken[:, None])[:, 0]

@@ -78,11 +78,7 @@ class Custom(Policy):
         if answer is STOP or isinstance(answer, Stop) or not playable:
             return HALT
         if answer not in playable:
-            why = (
-                f"costs more than the {objective.budget:g} left"
-                if answer in belief.available
-                else "is not available"
-            )
+            why = f"costs more than the {objective.budget:g} left" if answer in belief.available else "is not available"
             raise PolicyError(
                 f"At step {len(belief.history)} a policy chose {brief(answer)}, which {why}. It can choose among "
                 f"{brief(list(playable))}, or return bm.STOP."

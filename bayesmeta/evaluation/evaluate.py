@@ -62,9 +62,7 @@ def evaluate(
     if world is not None:
         arguments.instance("world", world, Problem)
     if executor is not None and not callable(getattr(executor, "submit", None)):
-        raise ArgumentError(
-            f"executor must be a concurrent.futures.Executor, not {arguments.brief(executor)}."
-        )
+        raise ArgumentError(f"executor must be a concurrent.futures.Executor, not {arguments.brief(executor)}.")
     episodes, max_steps = (
         arguments.count("episodes", episodes, most=MAX_EPISODES),
         arguments.count("max_steps", max_steps),
@@ -122,9 +120,7 @@ def _check_policies(policies: Any) -> None:
 def _inference_options(inference: Any, device: Any) -> dict[str, Any]:
     known = ("method", "particles", "seed", "device")
     if inference is not None and (not isinstance(inference, Mapping) or not set(inference) <= set(known)):
-        raise ArgumentError(
-            f"inference must be a dict with keys among {known}, not {arguments.brief(inference)}."
-        )
+        raise ArgumentError(f"inference must be a dict with keys among {known}, not {arguments.brief(inference)}.")
     return dict(inference or {}) | ({} if device is None else {"device": device})
 
 
@@ -159,10 +155,6 @@ def _gathered(run: Run, reports: dict[Task, Report], complete: bool) -> Evaluati
         "policy": [task.policy for task in tasks for _ in range(task.start, task.stop)],
         "episode": np.concatenate([np.arange(task.start, task.stop) for task in tasks]),
     }
-    columns |= {
-        name: np.concatenate([reports[t].columns[name] for t in tasks]) for name in reports[tasks[0]].columns
-    }
-    seconds = {
-        name: sum(reports[task].seconds for task in tasks if task.policy == name) for name in run.policies
-    }
+    columns |= {name: np.concatenate([reports[t].columns[name] for t in tasks]) for name in reports[tasks[0]].columns}
+    seconds = {name: sum(reports[task].seconds for task in tasks if task.policy == name) for name in run.policies}
     return Evaluation(pd.DataFrame(columns), run.objective, seconds, complete)

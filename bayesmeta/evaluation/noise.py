@@ -76,9 +76,7 @@ class SimulatedNoise:
     def outcomes(self, worlds: Tensor, labels: Sequence[Label], numbers: Tensor, runs: Tensor) -> Tensor:
         """`[B, W]`: run `runs` of computations `labels[numbers]`."""
         with self._lock:
-            own = numbers.new_tensor([self._numbers.setdefault(c, len(self._numbers)) for c in labels])[
-                numbers
-            ]
+            own = numbers.new_tensor([self._numbers.setdefault(c, len(self._numbers)) for c in labels])[numbers]
             rows, columns = len(self._numbers), max(self._pages.shape[1], 2 ** int(runs.max()).bit_length())
             if (rows, columns) != self._pages.shape:
                 self._pages = padded(padded(self._pages, columns).T, rows).T.contiguous()
@@ -95,9 +93,7 @@ class SimulatedNoise:
         drawn = self._simulated(computation, count, derive(self.seed, computation, start))
         self._bank = padded(self._bank, max(self._bank.shape[2], drawn.shape[1]))
         if self._filled + count > len(self._bank):
-            self._bank = torch.cat(
-                [self._bank, self._bank.new_zeros(self._filled // 2 + count, *self._bank.shape[1:])]
-            )
+            self._bank = torch.cat([self._bank, self._bank.new_zeros(self._filled // 2 + count, *self._bank.shape[1:])])
         pages = torch.arange(self._filled, self._filled + count, device=self._bank.device)
         self._bank[pages, :, : drawn.shape[1]] = drawn.view(count, len(self.worlds), drawn.shape[1])
         self._pages[self._numbers[computation], start : start + count] = pages
@@ -106,12 +102,8 @@ class SimulatedNoise:
     def _simulated(self, computation: Label, count: int, seed: int) -> Tensor:
         """`count` outcomes in each world, `[count * worlds, width]`; from a table, if they are few."""
         if computation not in self._tables:
-            self._tables[computation] = self.program.finite_kernel(
-                self.worlds, computation, History(), FEW_OUTCOMES
-            )
+            self._tables[computation] = self.program.finite_kernel(self.worlds, computation, History(), FEW_OUTCOMES)
         draws = torch.arange(count * len(self.worlds), device=self._bank.device)
         if (table := self._tables[computation]) is None:
-            return self.program.simulate(
-                self.worlds.take(draws % len(self.worlds)), computation, History(), seed
-            )
+            return self.program.simulate(self.worlds.take(draws % len(self.worlds)), computation, History(), seed)
         return table[0][quantile_index(table[1], uniforms(mix(draws + seed)).view(count, -1))].flatten(0, 1)

@@ -50,9 +50,7 @@ class Evaluation:
     def _of(self, policy: Any) -> "pd.DataFrame":
         if policy not in self.seconds:
             raise ArgumentError(f"No policy is named {policy!r}; the names are {brief(list(self.seconds))}.")
-        return self.episodes[[name == policy for name in self.episodes["policy"]] or slice(0)].set_index(
-            "episode"
-        )
+        return self.episodes[[name == policy for name in self.episodes["policy"]] or slice(0)].set_index("episode")
 
     def summary(self) -> "pd.DataFrame":
         """Means by policy. `stderr` is that of `total`; to compare two policies use `compare`, which pairs."""
@@ -80,9 +78,7 @@ class Evaluation:
         total = "cost of a certificate" if isinstance(self.objective, Certificate) else total
         labels = (f"mean {total}, lower is better", "policy")
         best = min(summary.index, key=summary["total"].to_dict().get)  # type: ignore[arg-type]
-        return interval_plot(
-            list(summary.index), list(summary["total"]), list(summary["stderr"]), best, labels, ax
-        )
+        return interval_plot(list(summary.index), list(summary["total"]), list(summary["stderr"]), best, labels, ax)
 
     def to_arviz(self) -> Any:
         """The episodes as draws in a `posterior` group, with a `policy` dimension."""

@@ -109,9 +109,7 @@ class Run:
     def _tasks_of(self, name: Any) -> Iterator[Task]:
         policy, start = self.policies[name], 0
         own = not isinstance(policy, Policy)
-        most = (Custom if own else policy).batch_size * (
-            1 if self.belief.program.device.type == "cpu" else 16
-        )
+        most = (Custom if own else policy).batch_size * (1 if self.belief.program.device.type == "cpu" else 16)
         if not own and policy.batch_size < Policy.batch_size:  # slow enough to be worth spreading
             most = min(most, max(16, -(-self.episodes // 16)))
         while start < self.episodes:

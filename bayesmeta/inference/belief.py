@@ -89,9 +89,7 @@ class Belief:
     def method(self) -> str:
         """ "exact", "smc", "nuts" or "svi"; `diagnostics` says more."""
         return (
-            "exact"
-            if isinstance(self.posterior, ConjugatePosterior | EnumeratedPosterior)
-            else self.posterior.method
+            "exact" if isinstance(self.posterior, ConjugatePosterior | EnumeratedPosterior) else self.posterior.method
         )
 
     @property
@@ -139,9 +137,7 @@ class Belief:
         """`n` draws of what `computation` would show, with leading dimension `n`."""
         computation, seed = label(computation), seeds.resolve(seed)
         if computation not in (available := self.problem.available(self.history)):
-            raise HistoryError(
-                f"Computation {computation!r} is not available: {arguments.brief(available)} are."
-            )
+            raise HistoryError(f"Computation {computation!r} is not available: {arguments.brief(available)} are.")
         worlds = self.worlds(arguments.count("n", n, most=MAX_DRAWS), seed)
         outcomes = self.program.simulate(worlds, computation, self.history, seeds.derive(seed, "predict"))
         return self.program.layout(computation, self.history).unflatten(outcomes)
@@ -282,6 +278,4 @@ def infer(
     history = History(history)
     arguments.count("len(history)", len(history), least=0, most=MAX_HISTORY)
     problem.check_available(history)
-    return Belief(
-        Settings(Analysis.of(problem, device), method, particles, seeds.resolve(seed)), history
-    ).fitted()
+    return Belief(Settings(Analysis.of(problem, device), method, particles, seeds.resolve(seed)), history).fitted()

@@ -178,9 +178,7 @@ class GammaFamily(Family):
     def outcomes(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
         shape, odds = state[..., 0], terms[0] / state[..., 1]
         mean, sd = shape * odds, (shape * odds * (1 + odds)).sqrt()
-        counts, inside = _window(
-            (mean - 9 * sd).floor().clamp_min(0), (mean + 9 * sd + 36 * (1 + odds)).ceil()
-        )
+        counts, inside = _window((mean - 9 * sd).floor().clamp_min(0), (mean + 9 * sd + 36 * (1 + odds)).ceil())
         logs = (shape[..., None] + counts).lgamma() - (counts + 1).lgamma()
         logs = logs - counts * (1 / odds[..., None]).log1p()
         return counts, logs.masked_fill(~inside, -torch.inf).softmax(-1)

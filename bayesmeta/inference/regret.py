@@ -31,9 +31,7 @@ def expected_regret(belief: ProductBeliefs, seed: int, effort: float = 1.0) -> E
         deviations = belief.sample_utilities(count, derive(seed, batch))[0] - belief.means
         regrets, control = (deviations - gaps).amax(-1), deviations[:, leader]
         means.append([float(regrets.mean()), float((regrets - control).mean())])
-    best = min(
-        np.array(means).T, key=np.std
-    )  # the leader's own draw is a control variate, which may not help
+    best = min(np.array(means).T, key=np.std)  # the leader's own draw is a control variate, which may not help
     return Estimate(max(0.0, float(best.mean())), float(best.std(ddof=1) / np.sqrt(len(best))))
 
 
@@ -56,10 +54,7 @@ def _blocks(parts: Any) -> list[tuple[Blocks, np.ndarray, np.ndarray, np.ndarray
         (part, *arrays)
         for part in parts
         for arrays in zip(
-            *(
-                x.cpu().numpy()
-                for x in (part.state[0], part.family.features(part.state[0]), part.stakes.values)
-            ),
+            *(x.cpu().numpy() for x in (part.state[0], part.family.features(part.state[0]), part.stakes.values)),
             strict=True,
         )
     ]
@@ -78,9 +73,7 @@ def _of_finite_tree(parts: Any, gaps: np.ndarray) -> float | None:
             return None
         if children:
             values = np.unique(np.concatenate([child[0] for child in children if child]))
-            below = [
-                np.append(0, p.cumsum())[v.searchsorted(values, "right")] for v, p in filter(None, children)
-            ]
+            below = [np.append(0, p.cumsum())[v.searchsorted(values, "right")] for v, p in filter(None, children)]
             probs = np.diff(np.prod(below, 0), prepend=0)
         else:
             values, probs = -gaps[None, branch.decisions], np.ones(1)

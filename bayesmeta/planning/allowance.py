@@ -30,9 +30,7 @@ class Allowance:
         self.steps_affordable = float(root.budget.max()) / cost if price else 0.0
         # The depth that the growth can be trusted to last to.
         self.horizon = (
-            0.0
-            if isinstance(objective, Certificate) or not root.rules.static
-            else float(root.budget.max()) / cost
+            0.0 if isinstance(objective, Certificate) or not root.rules.static else float(root.budget.max()) / cost
         )
         if price and self.horizon:
             self.horizon = min(self.horizon, float(root.headroom().max()) / (16 * price * cost))
@@ -69,11 +67,7 @@ class Allowance:
             power = max(0.0, math.log(states / self.sizes[-2]) / math.log(depth / (depth - 1)))
             ahead = max(
                 ahead,
-                states
-                * depth
-                / (power + 1)
-                * math.expm1(min(99, (power + 1) * math.log(self.horizon / depth)))
-                / 4,
+                states * depth / (power + 1) * math.expm1(min(99, (power + 1) * math.log(self.horizon / depth))) / 4,
             )
         seconds = self.spent + ahead * (self.per_state + self.branching * self.per_transition)
         transitions = self.transitions + ahead * self.branching

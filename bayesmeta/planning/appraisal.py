@@ -20,9 +20,7 @@ def appraised(race: Race, root: State, seed: int) -> dict[int, Estimate]:
     """A lower bound on the dynamic VOC of each open slot, up to its error."""
     race, objective = race.started(), race.roller.objective
     labels, rates = root.menu.labels[0].tolist(), race.roller.strategy.rates(root, objective)[0].tolist()
-    singles = [
-        (labels[slot],) for slot in sorted(root.open[0].nonzero()[:, 0].tolist(), key=lambda s: -rates[s])
-    ]
+    singles = [(labels[slot],) for slot in sorted(root.open[0].nonzero()[:, 0].tolist(), key=lambda s: -rates[s])]
     race, count = _within_effort(race, root, len(singles))
     found: dict[int, Tensor] = {}
     if outsiders := singles[count:]:
@@ -35,9 +33,7 @@ def appraised(race: Race, root: State, seed: int) -> dict[int, Estimate]:
     ranked = sorted(range(len(scripts)), key=lambda n: (bool(alive[n]), float(means[n].mean())), reverse=True)
     champions = {scripts[n][0]: n for n in reversed(ranked)}  # each computation's best script
     favourite = champions[scripts[0][0]]  # the base policy's, which stays in unless it is clearly beaten
-    finalists = sorted(champions.values(), key=lambda n: (n != favourite or not alive[n], ranked.index(n)))[
-        :2
-    ]
+    finalists = sorted(champions.values(), key=lambda n: (n != favourite or not alive[n], ranked.index(n)))[:2]
 
     # The leaders were picked for their luck as well as their merit, so they are scored on fresh draws.
     size, leader = race.size(root, len(finalists), 0.4), means[finalists[0]]

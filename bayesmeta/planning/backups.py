@@ -92,9 +92,7 @@ class Backups:
                 if _close(bounds[0]).all():
                     break
         assert bounds is not None
-        self._remember(
-            np.concatenate([layer.keys for layer in layers[: len(bounds) - 1]]), torch.cat(bounds[1:], 1)
-        )
+        self._remember(np.concatenate([layer.keys for layer in layers[: len(bounds) - 1]]), torch.cat(bounds[1:], 1))
         lower, upper = bounds[0][[0, -1]]
         return torch.where(_close(bounds[0]), upper, lower).to(state.ids.device), upper.to(state.ids.device)
 
@@ -113,14 +111,8 @@ class Backups:
         if self.certify:
             considered = considered & stops.isinf()[:, None]
         elif state.fixed_decisions:
-            sample = (
-                state.take(torch.arange(0, len(state), 32, device=stops.device))
-                if len(state) > 1_024
-                else None
-            )
-            if (
-                sample is None or (self._room(sample) <= 0).double().mean() > 0.05
-            ):  # else it isn't worth its time
+            sample = state.take(torch.arange(0, len(state), 32, device=stops.device)) if len(state) > 1_024 else None
+            if sample is None or (self._room(sample) <= 0).double().mean() > 0.05:  # else it isn't worth its time
                 considered = considered & (self._room(state) > 0)[:, None]
         if self.shortlist is not None and crowd * considered.shape[1] > _CROWD:
             considered = considered & (self.shortlist(state) | state.last)
@@ -147,9 +139,7 @@ class Backups:
         while found:
             state, stops, steps = found.pop(0)
             stop, width = start + len(steps.moves), steps.gains.shape[1]
-            own = torch.from_numpy(firsts[slice(*firsts.searchsorted([start, stop]))] - start).to(
-                stops.device
-            )
+            own = torch.from_numpy(firsts[slice(*firsts.searchsorted([start, stop]))] - start).to(stops.device)
             if len(own):
                 moves = steps.moves[own]
                 children.append(state.take(moves // width).updated(moves % width, steps.outcomes[own]))
@@ -180,9 +170,7 @@ class Backups:
         for layer in reversed(layers):
             children = layer.known.repeat(len(found[-1]), 1).masked_scatter_(layer.known.isnan(), found[-1])
             moves = [torch.stack([_backed_up(piece, bound) for bound in children]) for piece in layer.pieces]
-            values = (
-                own.amax(-1).maximum(piece.stops) for own, piece in zip(moves, layer.pieces, strict=True)
-            )
+            values = (own.amax(-1).maximum(piece.stops) for own, piece in zip(moves, layer.pieces, strict=True))
             found.append(torch.cat(list(values), 1))
         width = max(own.shape[-1] for own in moves)
         root = [
@@ -212,9 +200,7 @@ class Backups:
 
 
 def _backed_up(piece: _Piece, children: Tensor) -> Tensor:
-    later = np.bincount(
-        piece.moves, piece.probs * children.index_select(0, piece.targets), piece.gains.numel()
-    )
+    later = np.bincount(piece.moves, piece.probs * children.index_select(0, piece.targets), piece.gains.numel())
     return piece.gains + torch.from_numpy(later).view(piece.gains.shape)
 
 

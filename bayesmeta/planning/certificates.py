@@ -33,16 +33,12 @@ def check_certifiable(root: State, objective: Objective) -> None:
 def _separable(beliefs: WeightedBeliefs, options: torch.Tensor) -> bool:
     """Whether, for each true world, the worlds that could give all of its outcomes share a flawless decision."""
     tables = [beliefs.tables.sensor(option).probs > 0 for option in options.tolist()]
-    supports, kinds = (
-        torch.cat([beliefs.weights.T > 0, *tables], -1).float().unique(dim=0, return_inverse=True)
-    )
+    supports, kinds = torch.cat([beliefs.weights.T > 0, *tables], -1).float().unique(dim=0, return_inverse=True)
     if len(supports) ** 2 * supports.shape[1] > MAX_CHECKED_PAIRS:
         return True  # too many to check, so leave it to the search
     faults = beliefs.tables.faults.float()
     faults = faults.new_zeros(len(supports), faults.shape[1]).index_add_(0, kinds, faults)
-    return all(
-        ((piece @ (1 - supports).T == 0).float() @ faults == 0).any(-1).all() for piece in supports.split(512)
-    )
+    return all(((piece @ (1 - supports).T == 0).float() @ faults == 0).any(-1).all() for piece in supports.split(512))
 
 
 def _revealable(root: State, beliefs: ProductBeliefs) -> bool:
@@ -53,9 +49,7 @@ def _revealable(root: State, beliefs: ProductBeliefs) -> bool:
         for r in readings
         if r.family == "finite" and not r.terms[1].all() and r.terms[1].sum(0).max() > r.terms[1].max(0).min()
     ]
-    if (
-        not root.rules.static or partial
-    ):  # then repeats and unlocking may do it, which only the search can tell
+    if not root.rules.static or partial:  # then repeats and unlocking may do it, which only the search can tell
         return True
     stream = torch.Generator().manual_seed(0)
     after = beliefs.take(root.ids.expand(64))

@@ -58,9 +58,7 @@ class Options:
         return SOLVE_SECONDS if self.method == "exact" else (self.seconds or 2 * EXACT_SECONDS) / 2
 
     def effort(self, default: float) -> Effort:
-        return Effort(
-            0.6 * self.seconds if self.seconds else default, self.rollouts, self.seconds and self.seconds / 2
-        )
+        return Effort(0.6 * self.seconds if self.seconds else default, self.rollouts, self.seconds and self.seconds / 2)
 
     def solution(self, belief: Belief, objective: Objective) -> Solution | None:
         """The exact solution, if it is called for."""
@@ -137,9 +135,7 @@ def _among(values: Values, costs: dict[Label, float]) -> Values:
     """Without the computations that are pending and run only once."""
     if len(values) == len(costs):
         return values
-    return Values(
-        {computation: values[computation] for computation in costs}, values.quantity, costs, values.objective
-    )
+    return Values({computation: values[computation] for computation in costs}, values.quantity, costs, values.objective)
 
 
 def _one_step_left(belief: Belief, objective: Objective, costs: dict[Label, float]) -> bool:

@@ -55,9 +55,7 @@ class Race:
     def started(self) -> "Race":
         """The race with its clock, if it has one, running from now."""
         clock = self.effort.clock
-        return (
-            replace(self, roller=replace(self.roller, deadline=time.monotonic() + clock)) if clock else self
-        )
+        return replace(self, roller=replace(self.roller, deadline=time.monotonic() + clock)) if clock else self
 
     def size(self, state: State, candidates: int, share: float) -> int:
         """The rollouts in each group that `share` of the effort buys each candidate; 0 if not even one."""
@@ -85,9 +83,7 @@ class Race:
             if played and (not size or time.monotonic() > self.roller.deadline):
                 continue
             size = max(1, min(size, 8 * played or FIRST_GROUP_SIZE) if self.effort.rollouts is None else size)
-            gains = self.score(
-                state, rows[own], [scripts[n] for n in own.tolist()], size, derive(seed, "race", stage)
-            )
+            gains = self.score(state, rows[own], [scripts[n] for n in own.tolist()], size, derive(seed, "race", stage))
             before = means[leaders]
             means[own] = (played * means[own] + size * gains) / (played + size) if played else gains
             means = torch.where(running[:, None], means, moved_with(means, before, means[leaders]))
@@ -98,9 +94,7 @@ class Race:
                 break
         return means, alive, played
 
-    def _judged(
-        self, count: int, rows: Tensor, means: Tensor, leading: Tensor, alive: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def _judged(self, count: int, rows: Tensor, means: Tensor, leading: Tensor, alive: Tensor) -> tuple[Tensor, Tensor]:
         """The candidates that could still be their row's best, and those of them that need more rollouts."""
         deficits = leading - means
         alive = alive & ~(deficits.mean(-1) > BEHIND * error(deficits))

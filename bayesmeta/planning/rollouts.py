@@ -60,9 +60,7 @@ class Roller:
     horizon: int = MAX_STEPS
     deadline: float = math.inf
 
-    def run(
-        self, origins: State, scripts: Tensor, size: int, seed: int, thrifts: tuple[float, ...] = ()
-    ) -> Scores:
+    def run(self, origins: State, scripts: Tensor, size: int, seed: int, thrifts: tuple[float, ...] = ()) -> Scores:
         """`GROUPS * size` rollouts from each row of `origins`; `size` is a power of two.
 
         Each starts with its row of `scripts [B, L]`, label numbers padded with NO_SCRIPT, for as long as those
@@ -138,9 +136,7 @@ class _Batch:
     def choose(self, state: State) -> Tensor:
         roller, slots = self.roller, torch.full_like(state.ids, HALT)
         if self.step < self.scripts.shape[1]:
-            found, places = (
-                (state.menu.labels == self.scripts[state.ids, self.step, None]) & state.open
-            ).max(-1)
+            found, places = ((state.menu.labels == self.scripts[state.ids, self.step, None]) & state.open).max(-1)
             slots = places.masked_fill(~found, HALT)
         free = (slots == HALT) & state.open.any(-1)
         if self.step < roller.horizon and time.monotonic() < roller.deadline and free.any():
@@ -216,9 +212,7 @@ class _HeldOutBatch(_Batch):
         self.island = self.groups[:, None] * self.width + torch.arange(self.width, device=draws.device)
         self.judges = beliefs.weights.gather(1, self.island).double()
         self.weights = GROUPS * self.judges.sum(-1, keepdim=True)
-        self.truths = self.island[:, 0] + quantile_index(
-            self.judges, self._uniforms(start.ids, 0 * start.ids - 1)
-        )
+        self.truths = self.island[:, 0] + quantile_index(self.judges, self._uniforms(start.ids, 0 * start.ids - 1))
         self.judges = _normalised(self.judges)
         outside = torch.ones_like(beliefs.weights).scatter_(1, self.island, 0)
         self.start = replace(start, beliefs=beliefs.reweighted(outside))
@@ -236,13 +230,8 @@ class _HeldOutBatch(_Batch):
         """What the judges expect the rows' change of decision to gain, over all of an option's outcomes."""
         assert isinstance(state.beliefs, WeightedBeliefs)
         ids, table, sensor = state.ids[rows], self.tables.by_decision, self.tables.sensor(option)
-        choices = (
-            state.beliefs.take(rows).payoffs(rows.new_tensor([[option]]))[:, 0].max(1, keepdim=True).indices
-        )
-        judged = (
-            table.view(-1, GROUPS, self.width).transpose(0, 1)[self.groups[ids]]
-            * self.judges[ids, None].float()
-        )
+        choices = state.beliefs.take(rows).payoffs(rows.new_tensor([[option]]))[:, 0].max(1, keepdim=True).indices
+        judged = table.view(-1, GROUPS, self.width).transpose(0, 1)[self.groups[ids]] * self.judges[ids, None].float()
         sums = judged @ sensor.probs.view(GROUPS, self.width, -1)[self.groups[ids]]
         kept = sums.take_along_dim(state.leaders[rows, None, None], 1)
         return (sums.gather(1, choices) - kept).sum((1, 2)).double()

@@ -41,9 +41,7 @@ class Sampled(Policy):
         return slots
 
 
-def _entries(
-    race: Race, state: State, base: Tensor, rates: Tensor, racing: bool, seed: int
-) -> dict[int, list[Script]]:
+def _entries(race: Race, state: State, base: Tensor, rates: Tensor, racing: bool, seed: int) -> dict[int, list[Script]]:
     """The scripts to race in each row that has a choice to make. The base policy's own comes first."""
     objective = race.roller.objective
     doubtful = state.open.any(-1)
@@ -76,9 +74,7 @@ def _improved(race: Race, state: State, base: Tensor, rates: Tensor, racing: boo
     means = race.scaled(len(entries)).started().run(state, rows, everything, (0.25, 0.25, 0.5), seed)[0]
     slots, labels = base.tolist(), state.menu.labels.expand(len(state), -1).tolist()
     can_stop = isinstance(race.roller.objective, Price)
-    for (row, scripts), gains in zip(
-        entries.items(), means.split([*map(len, entries.values())]), strict=True
-    ):
+    for (row, scripts), gains in zip(entries.items(), means.split([*map(len, entries.values())]), strict=True):
         gains = torch.cat([gains, torch.zeros_like(gains[:1])]) if can_stop else gains
         leads = gains - gains[-1 if can_stop and slots[row] == HALT else 0]
         margins = (leads.mean(-1) - OVERRULE * error(leads)).nan_to_num(0)

@@ -78,8 +78,7 @@ def _unlocking(root: State, objective: Objective, seconds: float, uniforms: Any)
         if idle > 12:
             break
         distinct = {
-            frozenset(Counter(paths[row]).items()): row
-            for row in sorted(range(len(paths)), key=novelty.__getitem__)
+            frozenset(Counter(paths[row]).items()): row for row in sorted(range(len(paths)), key=novelty.__getitem__)
         }
         kept = sorted(distinct.values(), key=lambda row: (novelty[row], len(set(paths[row]))), reverse=True)
         kept = kept[: max(beam, sum(map(any, novelty)))][: 4 * beam]

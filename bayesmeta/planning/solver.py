@@ -43,9 +43,7 @@ def bounds(backups: Backups, state: State, seconds: float = SOLVE_SECONDS) -> tu
         if (slack > MAX_SLACK * stake).any():
             raise TooLarge
     except Unlistable:
-        raise LimitError(
-            f"An exact solution needs finitely many outcomes to sum over. {_USE_ROLLOUTS}"
-        ) from None
+        raise LimitError(f"An exact solution needs finitely many outcomes to sum over. {_USE_ROLLOUTS}") from None
     except TooLarge:
         raise LimitError(
             f"The problem is too large to solve exactly: the limit is {MAX_TRANSITIONS:,} transitions, and fewer "
@@ -68,15 +66,12 @@ def tabulated(state: State, objective: Objective, estimates: dict[int, Estimate]
     if isinstance(objective, Certificate) and estimates:
         least = max(estimate.value for estimate in estimates.values())
         estimates = {
-            slot: estimate.shifted(-least if math.isfinite(least) else 0)
-            for slot, estimate in estimates.items()
+            slot: estimate.shifted(-least if math.isfinite(least) else 0) for slot, estimate in estimates.items()
         }
         best = STOP if state.certified()[0] else best
     names = {slot: state.rules.labels[labels[slot]] for slot in sorted(estimates)}
     by_name = {name: estimates[slot] for slot, name in names.items()}
-    return Values(
-        by_name, "dynamic VOC", {name: costs[slot] for slot, name in names.items()}, objective, best
-    )
+    return Values(by_name, "dynamic VOC", {name: costs[slot] for slot, name in names.items()}, objective, best)
 
 
 class Solution:
@@ -117,11 +112,7 @@ class Solution:
         """Backups for episodes from `root`, which know this solution if that is its own root."""
         own, backups = self._solved
         same = root.rules.problem is own.rules.problem and root.rules.root.history == self.belief.history
-        return (
-            copy.copy(backups)
-            if same and type(root.beliefs) is type(own.beliefs)
-            else Backups(self.objective)
-        )
+        return copy.copy(backups) if same and type(root.beliefs) is type(own.beliefs) else Backups(self.objective)
 
     def _checked(self, history: Iterable[Step] | None) -> Belief:
         history, start = (
@@ -129,9 +120,7 @@ class Solution:
             len(self.belief.history),
         )
         if history[:start] != self.belief.history:
-            raise ArgumentError(
-                "The history must begin with the one that was solved: pass the whole transcript."
-            )
+            raise ArgumentError("The history must begin with the one that was solved: pass the whole transcript.")
         self.belief.problem.check_available(history, start)
         return self.belief.at(history).fitted() if len(history) > start else self.belief
 
@@ -140,9 +129,7 @@ class Solution:
         at_root = len(history) == len(self.belief.history)
         lower, upper = vars(self)["_root_bounds"] if at_root else bounds(self._solved[1], state)
         pairs = zip(lower[0].tolist(), upper[0].tolist(), state.open[0].tolist(), strict=True)
-        return state, {
-            n: Estimate(low, 0.0, high, low == high) for n, (low, high, on) in enumerate(pairs) if on
-        }
+        return state, {n: Estimate(low, 0.0, high, low == high) for n, (low, high, on) in enumerate(pairs) if on}
 
     @property
     def gain(self) -> float | None:
@@ -155,9 +142,7 @@ class Solution:
     def slack(self) -> float:
         """How far `loss` may be above the optimum because an endless problem was cut off; otherwise 0."""
         estimates = self._estimates(self.belief.history)[1].values()
-        return max(
-            (estimate.upper - estimate.value for estimate in estimates if not estimate.exact), default=0.0
-        )
+        return max((estimate.upper - estimate.value for estimate in estimates if not estimate.exact), default=0.0)
 
     @property
     def loss(self) -> float:
@@ -178,9 +163,7 @@ class Solution:
         voc = tabulated(state, self.objective.with_budget(float(state.budget)), estimates)
         risk = 0.0 if isinstance(self.objective, Certificate) else belief.risk
         losses = [Estimate(risk - estimate.value, exact=estimate.exact) for estimate in estimates.values()]
-        return Values(
-            dict(zip(voc, losses, strict=True)), "expected loss Q", voc.costs, voc.objective, voc.best
-        )
+        return Values(dict(zip(voc, losses, strict=True)), "expected loss Q", voc.costs, voc.objective, voc.best)
 
     @property
     def policy(self) -> "Optimal":
@@ -241,9 +224,7 @@ class Optimal(Policy):
         state = self._solution.state_at(belief.history).with_budget(objective.budget)
         lower, upper = (side[0].tolist() for side in bounds(self._solution._solved[1], state, seconds))
         slots = state.open[0].nonzero()[:, 0].tolist()
-        return tabulated(
-            state, objective, {s: Estimate(lower[s], 0, upper[s], lower[s] == upper[s]) for s in slots}
-        )
+        return tabulated(state, objective, {s: Estimate(lower[s], 0, upper[s], lower[s] == upper[s]) for s in slots})
 
 
 def solve(problem: Problem, objective: Objective, history: Iterable[Step] = ()) -> Solution:

@@ -47,9 +47,7 @@ class Strategy:
         costs = state.menu.costs
         if self.guide == "information":
             return state.information() / costs * state.open
-        if (
-            self.guide == "blinkered"
-        ):  # as a rate: over the thrifty price exactly when the net value is positive
+        if self.guide == "blinkered":  # as a rate: over the thrifty price exactly when the net value is positive
             price = self.thrift * objective.price
             return (price + blinkered(state, price, self.coins) / costs).clamp_min(0) * state.open
         gaps, sds, worth = state.outlook()
@@ -100,7 +98,5 @@ def _novelty(state: State, rates: Tensor) -> Tensor | float:
     for row in (rates.amax(-1) <= 0).nonzero()[:, 0].tolist():
         runs = Counter(state.nodes[row].history.computations)
         labels = state.menu.labels[row].tolist() if state.rules.labels else []
-        novelty[row, : len(labels)] = rates.new_tensor(
-            [1 / (1 + runs[state.rules.labels[n]]) for n in labels]
-        )
+        novelty[row, : len(labels)] = rates.new_tensor([1 / (1 + runs[state.rules.labels[n]]) for n in labels])
     return novelty * state.open

@@ -50,9 +50,7 @@ def transitions(state: State, considered: Tensor, objective: Objective, drop_idl
         last = state.last & considered
         if isinstance(keyer, ArmKeys):
             return _of_arms(state, keyer, considered & ~last, gains + state.myopic())
-        if last.any() and all(
-            map(state.beliefs.exact_myopic, menu.options.expand_as(last)[last].unique().tolist())
-        ):
+        if last.any() and all(map(state.beliefs.exact_myopic, menu.options.expand_as(last)[last].unique().tolist())):
             gains, considered = gains + state.myopic() * last, considered & ~last
     moves = considered.flatten().nonzero()[:, 0]
     if not len(moves):

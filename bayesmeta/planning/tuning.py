@@ -50,9 +50,7 @@ def tuned(root: State, objective: Objective, seconds: float, seed: int) -> tuple
     """A roller for the best strategy that `seconds` of work can find, and its rollouts' mean length."""
     family = _family(root, objective)
     best, certify = family[0], isinstance(objective, Certificate)
-    horizon = int(
-        max(256 if certify else 8, min(MAX_STEPS, seconds / (STEP_OVERHEAD + GROUPS * root.step_seconds)))
-    )
+    horizon = int(max(256 if certify else 8, min(MAX_STEPS, seconds / (STEP_OVERHEAD + GROUPS * root.step_seconds))))
     longest = float(root.budget) / root.rules.cheapest if root.rules.cheapest else math.inf
     if not objective.price and horizon < longest < math.inf and root.rules.problem.repeat:
         return Roller(objective, best), longest
@@ -66,23 +64,17 @@ def tuned(root: State, objective: Objective, seconds: float, seed: int) -> tuple
         gains: dict[Strategy, Tensor] = {}
         for strategy in family:
             variants = [replace(strategy, thrift=strategy.thrift * scale) for scale in scales]
-            variants = (
-                variants[:1] if strategy.guide == "blinkered" else variants
-            )  # its thrift alters its ranking
+            variants = variants[:1] if strategy.guide == "blinkered" else variants  # its thrift alters its ranking
             roller, thrifts = Roller(objective, strategy, 4 * horizon), tuple(v.thrift for v in variants)
             scores = roller.run(root, no_script, size, derive(seed, stage), thrifts)
             gains |= zip(variants, scores.gains[0], strict=True)
         # The incumbent keeps its place unless another is ahead by more than the noise.
         leads = {strategy: groups - gains[best] for strategy, groups in gains.items()}
-        margins = {
-            strategy: float((lead.mean() - 0.7 * error(lead)).nan_to_num(0))
-            for strategy, lead in leads.items()
-        }
+        margins = {strategy: float((lead.mean() - 0.7 * error(lead)).nan_to_num(0)) for strategy, lead in leads.items()}
         ranked = sorted(margins, key=margins.__getitem__, reverse=True)
         best = ranked[0]
         doubts = {
-            s: float((groups - gains[best]).mean() + 2 * error(groups - gains[best]))
-            for s, groups in gains.items()
+            s: float((groups - gains[best]).mean() + 2 * error(groups - gains[best])) for s, groups in gains.items()
         }
         if not max(doubts.values()) > PRECISION * abs(float(gains[best].mean())):
             break  # nothing could be better by enough to matter

@@ -36,9 +36,7 @@ class Dynamic(Policy):
 
     batch_size = 256
 
-    def __init__(
-        self, *, method: str = "auto", rollouts: int | None = None, seconds: float | None = None
-    ) -> None:
+    def __init__(self, *, method: str = "auto", rollouts: int | None = None, seconds: float | None = None) -> None:
         Options(method, rollouts, seconds)
         self.method, self.rollouts, self.seconds = method, rollouts, seconds
         self._solved: Optimal | None = None
@@ -61,9 +59,7 @@ class Dynamic(Policy):
                     return Planned(backups)
         return self._by_rollouts(root, objective, seed, SHARED_TUNING_SECONDS, EPISODE_CHOICE_SECONDS)
 
-    def _by_rollouts(
-        self, root: State, objective: Objective, seed: int, tuning: float, choice: float
-    ) -> Policy:
+    def _by_rollouts(self, root: State, objective: Objective, seed: int, tuning: float, choice: float) -> Policy:
         tuning = min(tuning, self.seconds * tuning / TUNING_SECONDS / 4) if self.seconds else tuning
         summed = self.options.summed(root, objective)
         return summed or Sampled(Race(*tuned(root, objective, tuning, seed), self.options.effort(choice)))

@@ -20,16 +20,12 @@ def _each(name: str, values: Numbers, arms: int, *, positive: bool = True) -> Te
     tensor = torch.as_tensor(values, dtype=torch.float64)
     if tensor.shape not in ((), (arms,)) or not tensor.isfinite().all() or (positive and (tensor <= 0).any()):
         kind = "positive" if positive else "finite"
-        raise ArgumentError(
-            f"{name} must be a {kind} number, or {arms} of them, not {arguments.brief(values)}."
-        )
+        raise ArgumentError(f"{name} must be a {kind} number, or {arms} of them, not {arguments.brief(values)}.")
     return tensor.expand(arms)
 
 
 def _choose_best(prior: Any, observe: Any, arms: int, cost: Any) -> Problem:
-    return Problem(
-        prior, observe, range(arms), decisions=range(arms), utilities=lambda means: means, cost=cost
-    )
+    return Problem(prior, observe, range(arms), decisions=range(arms), utilities=lambda means: means, cost=cost)
 
 
 def bernoulli_arms(arms: int, alpha: Numbers = 1.0, beta: Numbers = 1.0, *, cost: Any = 1.0) -> Problem:
@@ -64,9 +60,7 @@ def gaussian_arms(
     )
     matrix = torch.as_tensor(correlation, dtype=torch.float64)
     if matrix.shape not in ((), (arms, arms)):
-        raise ArgumentError(
-            f"correlation must be a number or a {arms} by {arms} matrix, not {tuple(matrix.shape)}."
-        )
+        raise ArgumentError(f"correlation must be a number or a {arms} by {arms} matrix, not {tuple(matrix.shape)}.")
     if not matrix.ndim:
         matrix = matrix.expand(arms, arms).clone().fill_diagonal_(1)
 

@@ -25,6 +25,4 @@ def information_counterexample(epsilon: float = 0.01, q: float = 0.2) -> Problem
         return epsilon * (bits["X"] - guess[0]).abs() + (bits["W"] - guess[1]).abs()
 
     guesses = [(0, 0), (0, 1), (1, 0), (1, 1)]
-    return Problem(
-        prior, lambda bits, name: bits[name], ["X", "W"], decisions=guesses, loss=loss, repeat=False
-    )
+    return Problem(prior, lambda bits, name: bits[name], ["X", "W"], decisions=guesses, loss=loss, repeat=False)

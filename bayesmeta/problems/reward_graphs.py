@@ -44,22 +44,15 @@ def mouselab(
     """
     widths = [arguments.count("branching", width) for width in branching]
     if not widths or len(rewards) != len(widths) or not all(map(len, rewards)):
-        raise ArgumentError(
-            "branching and rewards need one entry for each depth, and no rewards may be empty."
-        )
+        raise ArgumentError("branching and rewards need one entry for each depth, and no rewards may be empty.")
     if sum(itertools.accumulate(widths, lambda a, b: a * b)) > MAX_NODES:
         raise LimitError(f"The tree has more than the limit of {MAX_NODES:,} nodes.")
     levels = [list(itertools.product(*map(range, widths[: depth + 1]))) for depth in range(len(widths))]
     values = [torch.tensor(level, dtype=torch.float64) for level in rewards]
 
     def prior() -> Tensor:
-        laws = [
-            dist.Categorical(torch.ones(len(n), len(v))).to_event(1)
-            for n, v in zip(levels, values, strict=True)
-        ]
-        return torch.cat(
-            [values[depth][pyro.sample(f"depth_{depth}", law)] for depth, law in enumerate(laws)]
-        )
+        laws = [dist.Categorical(torch.ones(len(n), len(v))).to_event(1) for n, v in zip(levels, values, strict=True)]
+        return torch.cat([values[depth][pyro.sample(f"depth_{depth}", law)] for depth, law in enumerate(laws)])
 
     paths = {leaf: [leaf[: depth + 1] for depth in range(len(leaf))] for leaf in levels[-1]}
     return _choose_path(prior, lambda reward: reward, sum(levels, []), paths, repeat=False)

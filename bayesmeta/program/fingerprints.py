@@ -24,9 +24,7 @@ from .supports import example
 
 # What may be asked of a tensor that depends on the world, without the answer depending on it.
 _SHAPE_QUERIES = frozenset({"__get__", "__len__", "dim", "size", "numel", "is_floating_point", "is_complex"})
-_VARIABLE_SHAPES = frozenset(
-    {"nonzero", "argwhere", "masked_select", "unique", "bincount", "repeat_interleave"}
-)
+_VARIABLE_SHAPES = frozenset({"nonzero", "argwhere", "masked_select", "unique", "bincount", "repeat_interleave"})
 _PLAIN = (bool, int, float, str, slice, torch.dtype, torch.device, type(None), type(...))
 
 Question = tuple[Any, ...]
@@ -108,11 +106,7 @@ class _Recording(TorchFunctionMode):
         if not self._touches((args, tuple((kwargs or {}).values()))):
             return result
         name = getattr(func, "__name__", "")
-        outputs = [
-            t
-            for t in (result if isinstance(result, list | tuple) else [result])
-            if isinstance(t, torch.Tensor)
-        ]
+        outputs = [t for t in (result if isinstance(result, list | tuple) else [result]) if isinstance(t, torch.Tensor)]
         if outputs:
             masked = name == "__getitem__" and "torch.bool" in repr(
                 tree_map_only(torch.Tensor, lambda t: t.dtype, args[1])
@@ -123,9 +117,7 @@ class _Recording(TorchFunctionMode):
                 or name in _VARIABLE_SHAPES
                 or (name == "where" and len(args) == 1)
             )
-            self.log.append(
-                (name, getattr(func, "__self__", None), self.described(args), self.described(kwargs))
-            )
+            self.log.append((name, getattr(func, "__self__", None), self.described(args), self.described(kwargs)))
             for tensor in outputs:
                 if id(tensor) not in self._live:
                     self.follow(tensor)
@@ -162,9 +154,7 @@ class Fingerprints:
     def _traced(self, computation: Label, history: History) -> Hashable | None:
         self.runs += 1
         recording, watched = _Recording(), _Watched(history)
-        theta = tree_map_only(
-            torch.Tensor, lambda leaf: recording.follow(leaf.clone()), self.program.prior.example
-        )
+        theta = tree_map_only(torch.Tensor, lambda leaf: recording.follow(leaf.clone()), self.program.prior.example)
 
         def supply(name: str, law: Any) -> torch.Tensor:
             recording.log.append(recording.described(law))
@@ -174,9 +164,7 @@ class Fingerprints:
 
         try:
             with recording:
-                outcome = run(
-                    "", lambda: self.program.problem.run_kernel(theta, computation, watched), supply
-                )
+                outcome = run("", lambda: self.program.problem.run_kernel(theta, computation, watched), supply)
         except BayesmetaError:  # this world may be ruled out; a real fault shows when the kernel is tabulated
             return None
         text = repr((computation, recording.log, recording.described(outcome)))

@@ -49,9 +49,7 @@ def myopic_voc(belief: Belief, objective: Objective | None = None, *, seed: int 
     if objective is not None:
         check_objective(objective)
     if isinstance(objective, Certificate):
-        raise ArgumentError(
-            "Myopic VOC has no meaning under Certificate, which can't stop early. Use dynamic_voc."
-        )
+        raise ArgumentError("Myopic VOC has no meaning under Certificate, which can't stop early. Use dynamic_voc.")
     costs, seed = affordable(belief, objective), seeds.resolve(seed)
     gross = closed_forms(belief, list(costs), lambda beliefs, options: _conjugate(beliefs, options, seed))
     if costs and not gross:
@@ -64,15 +62,9 @@ def myopic_voc(belief: Belief, objective: Objective | None = None, *, seed: int 
 def _conjugate(beliefs: ProductBeliefs, options: list[int], seed: int) -> list[Estimate]:
     summed = torch.tensor([o for o in options if beliefs.exact_myopic(o)], device=beliefs.means.device).long()
     size = max(1, 2**18 // beliefs.means.shape[1])  # pieces that stay in the cache
-    values = (
-        value
-        for piece in summed.split(size)
-        if len(piece)
-        for value in beliefs.myopic(piece[None])[0].tolist()
-    )
+    values = (value for piece in summed.split(size) if len(piece) for value in beliefs.myopic(piece[None])[0].tolist())
     return [
-        Estimate(next(values), exact=True) if beliefs.exact_myopic(o) else _compound(beliefs, o, seed)
-        for o in options
+        Estimate(next(values), exact=True) if beliefs.exact_myopic(o) else _compound(beliefs, o, seed) for o in options
     ]
 
 

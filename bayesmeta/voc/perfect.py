@@ -44,9 +44,7 @@ def information_gain(belief: Belief, target: Target | None = None, *, seed: int 
     gains = dict(closed_forms(belief, list(costs), _conjugate)) if target is None else {}
     if rest := [computation for computation in costs if computation not in gains]:
         gains |= sampled_information(belief.program, belief.posterior, belief.history, rest, target, seed)
-    return Values(
-        {computation: gains[computation] for computation in costs}, "information gain (nats)", costs
-    )
+    return Values({computation: gains[computation] for computation in costs}, "information gain (nats)", costs)
 
 
 def _conjugate(beliefs: ProductBeliefs, options: list[int]) -> list[Estimate | None]:

@@ -40,9 +40,7 @@ def expected_maximum(gaps: Tensor, slopes: Tensor) -> Tensor:
     return gaps.new_zeros(shape.numel()).index_add_(0, rows[1:], excess(gaps.diff().abs(), rises)).view(shape)
 
 
-def _hidden(
-    gaps: Tensor, slopes: Tensor, left: Tensor | slice, own: Tensor | slice, right: Tensor | slice
-) -> Tensor:
+def _hidden(gaps: Tensor, slopes: Tensor, left: Tensor | slice, own: Tensor | slice, right: Tensor | slice) -> Tensor:
     """Whether a line is nowhere above both its neighbours in slope."""
     gap, slope = gaps[left], slopes[left]
     return (gaps[own] - gap) * (slopes[right] - slope) >= (gaps[right] - gap) * (slopes[own] - slope)
@@ -51,9 +49,7 @@ def _hidden(
 def _hull(gaps: Tensor, slopes: Tensor, inner: Tensor, longest: int) -> Tensor:
     """The positions of the lines on the envelopes. Only `inner` lines may go, so rows never mix."""
     places = torch.arange(len(gaps), device=gaps.device)
-    if (
-        longest > 128
-    ):  # the envelope of every 16th line hides long runs at once, which would else go one by one
+    if longest > 128:  # the envelope of every 16th line hides long runs at once, which would else go one by one
         sample = (~inner | (places & 15 == 0)).nonzero()[:, 0]
         coarse = sample[_hull(gaps[sample], slopes[sample], inner[sample], longest // 16)]
         spans = coarse.diff()

@@ -126,9 +126,7 @@ class Node:
         history = node._origin
         if unbuilt:
             layout, labels = self.rules.beliefs.layout, self.rules.labels
-            history += [
-                (labels[n], layout(option).restore(shown)) for _, n, option, shown in reversed(unbuilt)
-            ]
+            history += [(labels[n], layout(option).restore(shown)) for _, n, option, shown in reversed(unbuilt)]
             self._origin = history
         return history
 

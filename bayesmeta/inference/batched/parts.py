@@ -148,9 +148,7 @@ class Blocks:
         if isinstance(self.family, NormalFamily):
             variance, noise = state[..., 1], (terms[2] / terms[0] ** 2).nan_to_num(torch.inf, torch.inf)
             sds = (variance + (noise + 1e-300)).rsqrt_().mul_(variance)
-            if (
-                duel := self.stakes.duel(means, blocks)
-            ) is not None:  # a Normal is symmetric, so sides don't matter
+            if (duel := self.stakes.duel(means, blocks)) is not None:  # a Normal is symmetric, so sides don't matter
                 return excess(duel[0].abs_(), sds.mul_(duel[1][..., 0].abs()))
             gaps, scores = self.stakes.contest(means, blocks)
             return expected_maximum(gaps, scores[:, :, 0] * sds[..., None])
@@ -206,9 +204,7 @@ class Blocks:
         """`[B, count, D]` draws of this part's share of the utilities, less its mean."""
         states = self.state[:, None].expand(-1, count, -1, -1).cpu().numpy()
         draws = torch.from_numpy(self.family.sample(states, rng)).to(self.state.device)
-        return (draws - self.family.features(self.state)[:, None]).flatten(2) @ self.stakes.values.flatten(
-            0, 1
-        )
+        return (draws - self.family.features(self.state)[:, None]).flatten(2) @ self.stakes.values.flatten(0, 1)
 
     def keys(self) -> Tensor:
         """`[B, blocks]`."""

@@ -42,9 +42,7 @@ class Catalogue:
             if any(r.block < 0 and self.readings[r.family].gaussian is None for r in kernel.readings):
                 raise Unstructured("a reading ties independent Gaussian coordinates together")
             names = list(self.readings)
-            self._places.append(
-                [(names.index(r.family), self.readings[r.family].add(r)) for r in kernel.readings]
-            )
+            self._places.append([(names.index(r.family), self.readings[r.family].add(r)) for r in kernel.readings])
             self._numbers[key] = len(self.kernels)
             self.kernels.append(kernel)
             for cached in ("places", "uniform"):
@@ -107,17 +105,11 @@ class ProductBeliefs(Beliefs):
             if name == "normal" and (correlated or not gaussian.independent):
                 loadings = gaussian.loadings(stakes[name].values[:, 0].T.cpu()).to(device)
                 mean = loadings.new_zeros(1, loadings.shape[1])
-                parts[name] = Correlated(
-                    Readings(family, device, gaussian), loadings, mean, mean[:, None][:, :0]
-                )
+                parts[name] = Correlated(Readings(family, device, gaussian), loadings, mean, mean[:, None][:, :0])
             else:
                 normal = name == "normal"
-                state = (
-                    torch.stack([gaussian.mean, gaussian.factor**2], -1) if normal else posterior.states[name]
-                )
-                parts[name] = Blocks(
-                    Readings(family, device), stakes[name], state.T[:, None].contiguous().to(device)
-                )
+                state = torch.stack([gaussian.mean, gaussian.factor**2], -1) if normal else posterior.states[name]
+                parts[name] = Blocks(Readings(family, device), stakes[name], state.T[:, None].contiguous().to(device))
         offsets, moves = map(torch.from_numpy, structure.utility)
         catalogue = Catalogue(structure, {name: part.readings for name, part in parts.items()}, device)
         return cls(catalogue, tuple(parts.values()), (offsets + posterior.features() @ moves).to(device))
@@ -150,9 +142,7 @@ class ProductBeliefs(Beliefs):
             if part >= 0:
                 yield part, parts == part, readings * (parts == part)
 
-    def _read(
-        self, options: Tensor, element: int, outcomes: Tensor, uniform: Tensor | None
-    ) -> "ProductBeliefs":
+    def _read(self, options: Tensor, element: int, outcomes: Tensor, uniform: Tensor | None) -> "ProductBeliefs":
         """Condition on one element of `outcomes`, first drawing it in place if `uniform` is given."""
         parts, expected = list(self.parts), self.expected
         for number, mask, readings in self._users(options, element):
@@ -273,9 +263,7 @@ class ProductBeliefs(Beliefs):
         moved = self.expected[:, None] + (0 if exact else normals[:, : sizes.shape[1] - 1] @ slopes[:, 1:])
         top = moved.amax(-1, keepdim=True)
         switch = top - moved.take_along_dim(self.expected.argmax(-1)[:, None, None], -1)
-        return (switch[..., 0] + expected_maximum(top - moved, slopes[:, :1].expand_as(moved))).mean(
-            -1
-        ), exact
+        return (switch[..., 0] + expected_maximum(top - moved, slopes[:, :1].expand_as(moved))).mean(-1), exact
 
     def outlook(self, options: Tensor) -> Outlook:
         """For an option with several readings, the kinks of all, at the worth of the most telling one."""
@@ -306,9 +294,7 @@ class ProductBeliefs(Beliefs):
 
     def _piecewise(self, measure: Callable[["ProductBeliefs"], Tensor]) -> Tensor:
         """`measure` in pieces, for one that holds every block's coefficients for each belief."""
-        numbers = sum(
-            (p.loadings if isinstance(p, Correlated) else p.stakes.values).numel() for p in self.parts
-        )
+        numbers = sum((p.loadings if isinstance(p, Correlated) else p.stakes.values).numel() for p in self.parts)
         size = max(1, 2**19 // numbers)
         if len(self) <= size:
             return measure(self)
@@ -332,9 +318,7 @@ class ProductBeliefs(Beliefs):
         """`[B]`, whether the leader is at least as good as every decision, or as `rival`, in all worlds."""
         top, leader = self.expected.max(-1)
         leads = top[:, None] - (self.expected if rival is None else self.expected.gather(1, rival[:, None]))
-        return (leads - sum(part.shortfall(leader, rival) for part in self.parts[:-1]) >= -self._slack()).all(
-            -1
-        )
+        return (leads - sum(part.shortfall(leader, rival) for part in self.parts[:-1]) >= -self._slack()).all(-1)
 
     def flawless(self) -> Tensor:
         slack = self._slack()
@@ -365,8 +349,7 @@ class ProductBeliefs(Beliefs):
         each = max(
             decisions * (8 + part.mean.shape[1] / 10)
             if isinstance(part, Correlated)
-            else part.stakes.work * (1 if part.stakes.work <= 2 * decisions else 8)
-            + 30 * part.state.shape[-1]
+            else part.stakes.work * (1 if part.stakes.work <= 2 * decisions else 8) + 30 * part.state.shape[-1]
             for part in self.parts
         )
         return size, 1e-9 * (1000 + size + offered * each * len(self.catalogue.places))

@@ -70,9 +70,7 @@ class State:
     def take(self, rows: Tensor) -> "State":
         nodes = None if self.nodes is None else self.nodes[rows.cpu().numpy()]
         done, paths = (None if x is None else x.index_select(0, rows) for x in (self.done, self.paths))
-        return State(
-            self.rules, self.beliefs.take(rows), self.budget[rows], self.ids[rows], done, nodes, paths
-        )
+        return State(self.rules, self.beliefs.take(rows), self.budget[rows], self.ids[rows], done, nodes, paths)
 
     def repeated(self, rows: Tensor) -> "State":
         """Copies of `rows`, as new episodes numbered from 0."""
@@ -85,9 +83,7 @@ class State:
         """One row for each distinct state, and the position among them of each original row."""
         keys, places = (self.keys() + mix(float_keys(self.budget))).unique(return_inverse=True)
         rows = torch.arange(len(self), device=keys.device)
-        return self.take(
-            torch.zeros_like(keys).scatter_reduce(0, places, rows, "amin", include_self=False)
-        ), places
+        return self.take(torch.zeros_like(keys).scatter_reduce(0, places, rows, "amin", include_self=False)), places
 
     def pieces(self, size: int) -> Iterator["State"]:
         """The rows in order, at most `size` at a time."""
@@ -98,9 +94,7 @@ class State:
 
     @cached_property
     def menu(self) -> Menu:
-        return (
-            self.rules.root_menu if self.rules.static or self.nodes is None else self.rules.menu(self.nodes)
-        )
+        return self.rules.root_menu if self.rules.static or self.nodes is None else self.rules.menu(self.nodes)
 
     @cached_property
     def open(self) -> Tensor:
@@ -130,9 +124,7 @@ class State:
         return State(self.rules, beliefs, budget, self.ids, done, nodes, paths)
 
     def updated(self, slots: Tensor, outcomes: Tensor) -> "State":
-        return self.advanced(
-            slots, self.beliefs.updated(self.at(self.menu.options, slots), outcomes), outcomes
-        )
+        return self.advanced(slots, self.beliefs.updated(self.at(self.menu.options, slots), outcomes), outcomes)
 
     def drawn(self, slots: Tensor, uniforms: Uniforms) -> "State":
         return self.advanced(slots, *self.beliefs.drawn(self.at(self.menu.options, slots), uniforms))
@@ -159,9 +151,7 @@ class State:
 
     def _open_only(self, measure: Callable[[], Tensor], closed: Any) -> Tensor:
         ranks = self._ranks  # first, as it may add decisions
-        return (
-            measure() if ranks is None else measure()[:, : ranks.shape[1]].masked_fill(ranks.isinf(), closed)
-        )
+        return measure() if ranks is None else measure()[:, : ranks.shape[1]].masked_fill(ranks.isinf(), closed)
 
     @cached_property
     def means(self) -> Tensor:
@@ -177,11 +167,7 @@ class State:
         """`[B]`, the column of the Bayes decision; ties go to declaration order."""
         top = self.means.amax(-1, keepdim=True)
         tied = self.means >= top - 1e-12 * top.abs()
-        return (
-            tied.byte().argmax(-1)
-            if self._ranks is None
-            else self._ranks.masked_fill(~tied, torch.inf).argmin(-1)
-        )
+        return tied.byte().argmax(-1) if self._ranks is None else self._ranks.masked_fill(~tied, torch.inf).argmin(-1)
 
     def certified(self) -> Tensor:
         """`[B]`, whether some decision is proved to have zero loss."""
@@ -197,10 +183,7 @@ class State:
             return [dict(zip(labels, row, strict=True)) for row in self.means.tolist()]
         if not self.rules.problem.certificate or self.nodes is None:
             return [labels[column] for column in columns]
-        return [
-            labels[c] if node.proof is None else node.proof
-            for node, c in zip(self.nodes, columns, strict=True)
-        ]
+        return [labels[c] if node.proof is None else node.proof for node, c in zip(self.nodes, columns, strict=True)]
 
     def keys(self, symmetric: bool = False) -> Tensor:
         """`[B]`, equal for rows with the same future, budget aside; with `symmetric`, up to a relabelling."""
@@ -238,9 +221,7 @@ class State:
         size = self._rows * max(1, self.menu.options.shape[1] // (4 * options.shape[1]))
         if not self.rules.labels:  # no computation has ever been available, so slot 0 is only a filler
             nothing = self.budget.new_zeros(len(self), options.shape[1])
-            return (
-                Outlook(nothing[..., None], nothing[..., None], nothing) if measure == "outlook" else nothing
-            )
+            return Outlook(nothing[..., None], nothing[..., None], nothing) if measure == "outlook" else nothing
         if len(self) <= size:
             return getattr(self.beliefs, measure)(options)
         results = [
@@ -251,8 +232,7 @@ class State:
             return torch.cat(results)
         width = max(result.gaps.shape[-1] for result in results)
         gaps, sds = (
-            torch.cat([torch.nn.functional.pad(r[n], (0, width - r[n].shape[-1])) for r in results])
-            for n in (0, 1)
+            torch.cat([torch.nn.functional.pad(r[n], (0, width - r[n].shape[-1])) for r in results]) for n in (0, 1)
         )
         return Outlook(gaps, sds, torch.cat([result.worth for result in results]))
 
@@ -278,9 +258,7 @@ class State:
         if len(rows):
             after = self.take(rows)._expected_best(places if slots is None else slots[rows, places])
             gains = after - self.best()[rows]
-            values[rows, places] = gains * (
-                gains.abs() > (1e-13 if self.beliefs.exact else 1e-5) * after.abs()
-            )
+            values[rows, places] = gains * (gains.abs() > (1e-13 if self.beliefs.exact else 1e-5) * after.abs())
         return values
 
     def _expected_best(self, slots: Tensor) -> Tensor:

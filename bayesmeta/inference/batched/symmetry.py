@@ -47,18 +47,14 @@ def nested(coefficients: Sequence[np.ndarray]) -> Branch:
             sides[np.isin(sides, sides[paid])] = sides[paid].min()
         if not sides.any():
             return Branch(decisions, shared, rest)
-        return Branch(
-            decisions, shared, rest[:0], [branch(decisions[sides == s], rest) for s in np.unique(sides)]
-        )
+        return Branch(decisions, shared, rest[:0], [branch(decisions[sides == s], rest) for s in np.unique(sides)])
 
     return branch(np.arange(pays.shape[1]), np.arange(len(pays)))
 
 
 def _offer_keys(kernels: Sequence[Kernel], costs: Sequence[float]) -> list[int]:
     """A key for each computation, which leaves out the block that it reads."""
-    return [
-        derive(0, [r.signature for r in k.readings], cost) for k, cost in zip(kernels, costs, strict=True)
-    ]
+    return [derive(0, [r.signature for r in k.readings], cost) for k, cost in zip(kernels, costs, strict=True)]
 
 
 class ArmKeys:
@@ -76,9 +72,7 @@ class ArmKeys:
         pays = part.stakes.values.any(1)
         small = all(catalogue.outcome_count(option) <= 32 for option in range(len(catalogue.kernels)))
         return (
-            small
-            and catalogue.structure.problem.repeat
-            and bool((pays.sum(1) == 1).all() & (pays.sum(0) <= 1).all())
+            small and catalogue.structure.problem.repeat and bool((pays.sum(1) == 1).all() & (pays.sum(0) <= 1).all())
         )
 
     def __init__(self, root: Any, kernels: Sequence[Kernel], options: Tensor, costs: Sequence[float]) -> None:
@@ -89,8 +83,7 @@ class ArmKeys:
         self.fractions = part.state[0].frac()  # counts add whole numbers, so these never change
         arms = zip(part.stakes.values, self.fractions.tolist(), offered, strict=True)
         kinds = [
-            derive(0, pays.sum(1).tolist(), offsets[int(pays.any(0).byte().argmax())], *rest)
-            for pays, *rest in arms
+            derive(0, pays.sum(1).tolist(), offsets[int(pays.any(0).byte().argmax())], *rest) for pays, *rest in arms
         ]
         self.kinds, self.salts = (
             options.new_tensor(kinds),
@@ -98,9 +91,7 @@ class ArmKeys:
         )
 
     def _counted(self, counts: Tensor) -> Tensor:
-        return sum(
-            column * salt for column, salt in zip(counts.round().long().unbind(-1), self.salts, strict=True)
-        )  # type: ignore[return-value]
+        return sum(column * salt for column, salt in zip(counts.round().long().unbind(-1), self.salts, strict=True))  # type: ignore[return-value]
 
     def __call__(self, beliefs: Any, done: Tensor | None) -> Tensor:
         return mix(self.kinds + self._counted(beliefs.parts[0].state - self.fractions)).sum(-1)
@@ -129,9 +120,7 @@ class Symmetry:
     ) -> None:
         self.device = next(iter(parts.values())).readings.device
         blocks = [(name, b) for name, p in parts.items() if name != "noise" for b in range(p.keys().shape[1])]
-        touched = [
-            {(r.family, r.block) for r in kernel.readings if r.family != "noise"} for kernel in kernels
-        ]
+        touched = [{(r.family, r.block) for r in kernel.readings if r.family != "noise"} for kernel in kernels]
         stakes = [part.stakes for part in parts.values() if isinstance(part, Blocks)]
         self.levels: list[tuple[Tensor, ...]] = []
         if not symmetric or len(stakes) < len(parts) or any(len(homes) > 1 for homes in touched):
@@ -148,9 +137,7 @@ class Symmetry:
             for branch in branches:
                 tangled[branch.tangled] = True
                 for block in (*branch.shared, *branch.tangled):
-                    role = (
-                        int(block) if tangled[block] else coefficients[block][:, branch.decisions[0]].tolist()
-                    )
+                    role = int(block) if tangled[block] else coefficients[block][:, branch.decisions[0]].tolist()
                     kinds[block] = derive(0, blocks[block][0], role) | 1
             children = [(child, n) for n, branch in enumerate(branches) for child in branch.children]
             widest = max(len(branch.decisions) for branch in branches)
@@ -172,9 +159,7 @@ class Symmetry:
             return mix(states * salts(states.shape[1], self.device, 1)).sum(-1)
         # From here on beliefs are the last dimension, so that every step works on whole rows.
         offers = self.offers if done is None else self.offers * ~done.T
-        offered = offers.new_zeros(len(self.kinds) + 1, offers.shape[1]).index_add_(0, self.homes, offers)[
-            :-1
-        ]
+        offered = offers.new_zeros(len(self.kinds) + 1, offers.shape[1]).index_add_(0, self.homes, offers)[:-1]
         live = offered != 0
         if any(isinstance(part.family, FiniteFamily) for part in parts):
             live = live & torch.cat([_uncertain(part) for part in parts], -1).T
@@ -198,9 +183,7 @@ class Symmetry:
             return mix(total)
         never = torch.iinfo(torch.int64).max
         known = behind.masked_fill_(live, never)
-        nearest = torch.full_like(total, never).scatter_reduce_(
-            0, parents[:, None].expand_as(known), known, "amin"
-        )
+        nearest = torch.full_like(total, never).scatter_reduce_(0, parents[:, None].expand_as(known), known, "amin")
         return mix(total + mix(nearest - never)) * (total != 0)
 
 

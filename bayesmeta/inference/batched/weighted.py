@@ -117,14 +117,10 @@ class WeightedBeliefs(Beliefs):
             weights = sensor.likelihoods(outcomes[rows]) * self.weights[rows]
             weights = weights / weights.amax(-1, keepdim=True)  # NaN if no world allows the outcome
             effective = weights.sum(-1) ** 2 / weights.square().sum(-1)
-            admitted[rows] = (
-                effective > 0 if self.exact else (effective >= MIN_EFFECTIVE) & (not sensor.table.reveals)
-            )
+            admitted[rows] = effective > 0 if self.exact else (effective >= MIN_EFFECTIVE) & (not sensor.table.reveals)
         return admitted
 
-    def observed(
-        self, options: Tensor, index: Callable[[Sensor, Tensor], Tensor]
-    ) -> tuple["WeightedBeliefs", Tensor]:
+    def observed(self, options: Tensor, index: Callable[[Sensor, Tensor], Tensor]) -> tuple["WeightedBeliefs", Tensor]:
         """Like `drawn`, with the table columns that `index(sensor, rows)` picks."""
 
         def read(sensor: Sensor, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -135,9 +131,7 @@ class WeightedBeliefs(Beliefs):
 
     def drawn(self, options: Tensor, uniforms: Uniforms) -> tuple["WeightedBeliefs", Tensor]:
         uniform = uniforms(0)
-        return self.observed(
-            options, lambda s, rows: quantile_index(self.weights[rows] @ s.probs, uniform[rows])
-        )
+        return self.observed(options, lambda s, rows: quantile_index(self.weights[rows] @ s.probs, uniform[rows]))
 
     def branches(self, options: Tensor) -> Branches:
         found = []

@@ -83,9 +83,7 @@ class Structure:
             def supply(name: str, kind: str, law: Any, outcome: Any) -> torch.Tensor | None:
                 if outcome is not None:
                     call = _Call(recorder, noise, shared.used)
-                    shape = torch.broadcast_shapes(
-                        tensor_of(outcome).shape, law.batch_shape + law.event_shape
-                    )
+                    shape = torch.broadcast_shapes(tensor_of(outcome).shape, law.batch_shape + law.event_shape)
                     law = law.expand(shape[: len(shape) - len(law.event_shape)])
                     call.finish(call.supply(name, kind, law, None))
                     shared.used = call.used
@@ -110,9 +108,7 @@ class Structure:
             raise Unstructured("a prior site's scale or parameters depend on another site")
         if gaussians:  # a singular covariance leaves coordinates that nothing depends on
             group = self.groups["normal"]
-            moved = [
-                found[slot].affine[1].reshape(len(probes.steps), -1).any(1) for slot in gaussians.values()
-            ]
+            moved = [found[slot].affine[1].reshape(len(probes.steps), -1).any(1) for slot in gaussians.values()]
             used = np.any(moved, 0)[group.columns[:, 0]]
             used[0] = True
             self.groups["normal"] = Group(group.prior[used], group.columns[used])
@@ -138,8 +134,7 @@ class Structure:
         def run(noise: torch.Tensor, *values: torch.Tensor) -> Any:
             traced = dict(zip(map(id, varying), values, strict=True))
             leaves = [
-                traced.get(id(leaf), leaf.values[0]) if isinstance(leaf, Probed) else leaf
-                for leaf in self._theta
+                traced.get(id(leaf), leaf.values[0]) if isinstance(leaf, Probed) else leaf for leaf in self._theta
             ]
             return function(lambda: tree_unflatten(leaves, self._theta_form), noise)
 

@@ -103,9 +103,7 @@ def _holds(rule: str, inputs: list[Probed]) -> bool:
     return bool((np.min(np.broadcast_arrays(*firsts), 0) >= np.max(np.broadcast_arrays(*lasts), 0)).all())
 
 
-def probe(
-    function: Callable[..., Sequence[torch.Tensor]], inputs: Sequence[Probed], probes: Probes
-) -> list[Probed]:
+def probe(function: Callable[..., Sequence[torch.Tensor]], inputs: Sequence[Probed], probes: Probes) -> list[Probed]:
     """Run `function(*inputs)`, written for one world, on all probe worlds, and judge what it returns.
 
     It may be run more than once.

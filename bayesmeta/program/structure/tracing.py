@@ -115,9 +115,7 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.failure: str | None = None  # kept here because a user's `try` could swallow an exception
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         inputs = list(_traced((args, tuple(kwargs.values()))))
         if not inputs:
