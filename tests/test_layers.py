@@ -8,7 +8,8 @@ from pathlib import Path
 import bayesmeta
 
 ROOT = Path(bayesmeta.__file__).parent
-LAYERS = "core program inference episodes policy voc planning policies evaluation study search problems".split()
+LAYERS = ["core", "program", "inference", "episodes", "policy", "voc", "planning", "policies"]
+LAYERS += ["evaluation", "study", "search", "problems"]
 
 
 def imports():

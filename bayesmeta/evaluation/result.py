@@ -77,7 +77,7 @@ class Evaluation:
         total = "loss + price × cost" if self.objective.price else "loss"
         total = "cost of a certificate" if isinstance(self.objective, Certificate) else total
         labels = (f"mean {total}, lower is better", "policy")
-        best = min(summary.index, key=summary["total"].to_dict().get)  # type: ignore[arg-type]
+        best = min(summary.index, key=summary["total"].to_dict().get)
         return interval_plot(list(summary.index), list(summary["total"]), list(summary["stderr"]), best, labels, ax)
 
     def to_arviz(self) -> Any:

@@ -29,7 +29,7 @@ def stacked(arrays: Sequence[Any], fill: float = 0.0) -> Tensor:
         return torch.from_numpy(np.array(arrays, dtype=np.float64))
     result = np.full((len(arrays), *np.max(list(shapes), 0)), fill, dtype=np.float64)
     for row, array in enumerate(arrays):
-        result[(row, *map(slice, array.shape))] = array
+        result[row][tuple(map(slice, array.shape))] = array
     return torch.from_numpy(result)
 
 

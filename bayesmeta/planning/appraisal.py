@@ -11,7 +11,7 @@ from ..core.seeds import derive
 from ..inference.batched.state import State
 from .race import OVERRULE, PRECISION, Race, moved_with
 from .rollouts import GROUPS, STEP_OVERHEAD, error
-from .scripts import find_scripts
+from .scripts import Script, find_scripts
 
 MIN_CONTENDERS = 4
 
@@ -20,7 +20,9 @@ def appraised(race: Race, root: State, seed: int) -> dict[int, Estimate]:
     """A lower bound on the dynamic VOC of each open slot, up to its error."""
     race, objective = race.started(), race.roller.objective
     labels, rates = root.menu.labels[0].tolist(), race.roller.strategy.rates(root, objective)[0].tolist()
-    singles = [(labels[slot],) for slot in sorted(root.open[0].nonzero()[:, 0].tolist(), key=lambda s: -rates[s])]
+    singles: list[Script] = [
+        (labels[slot],) for slot in sorted(root.open[0].nonzero()[:, 0].tolist(), key=lambda s: -rates[s])
+    ]
     race, count = _within_effort(race, root, len(singles))
     found: dict[int, Tensor] = {}
     if outsiders := singles[count:]:

@@ -4,7 +4,7 @@ Two kinds hide value: steps that show nothing but unlock something that does, an
 apart and much together, such as the bits of a parity. Rollouts then judge the scripts found here.
 """
 
-from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +21,8 @@ from .strategy import Strategy
 Script = tuple[int, ...]  # label numbers
 
 MAX_SCRIPTS = 12
-MAX_UNLOCK_DEPTH = 64
+MAX_UNLOCK_DEPTH, MAX_IDLE = 64, 12
+MIN_UNLOCK_SECONDS = 0.05
 MAX_BUNDLE = 48
 BUNDLE_DRAWS = 24
 
@@ -46,20 +47,21 @@ def find_scripts(state: State, objective: Objective, seconds: float, seed: int) 
 
 def _unlocking(root: State, objective: Objective, seconds: float, uniforms: Any) -> list[Script]:
     """A beam search over histories that favours novelty: new offers first, then new counts of runs."""
-    state, paths = root, [()]
+    state, seconds = root, max(seconds, MIN_UNLOCK_SECONDS)
+    paths: list[Script] = [()]
     offers_seen, counts_seen = set(_offers(root)[0]), set[Any]()
     found: list[tuple[float, Script]] = []
-    beam = int(min(64, max(2, seconds / (8 * root.step_seconds * root.open.shape[1]))))
-    idle = 0
+    idle = 0  # steps since a computation or decision was last unlocked
     for _ in range(MAX_UNLOCK_DEPTH):
         rows, slots = state.open.nonzero().unbind(-1)
         seconds -= len(rows) * root.step_seconds + 1e-3
-        if not len(rows) or seconds < 0 and idle:
+        if not len(rows) or idle > (MAX_IDLE if seconds > 0 else 0):
             break
-        labels = state.menu.labels[rows, slots].tolist()
-        paths = [(*paths[row], label) for row, label in zip(rows.tolist(), labels, strict=True)]  # type: ignore[misc]
-        state = state.take(rows).drawn(slots, lambda _, count=len(rows): uniforms(count))
-        spent = _spent(state, root, paths)
+        labels, uniform = state.menu.labels[rows, slots].tolist(), uniforms(len(rows))
+        paths = [(*paths[row], label) for row, label in zip(rows.tolist(), labels, strict=True)]
+        state = state.take(rows).drawn(slots, partial(torch.roll, uniform))
+        names_seen = {offer[:2] for offer in offers_seen}
+        spent = _spent(state, root, paths).tolist()
         prospects = (Strategy().rates(state, objective) * state.menu.costs).nan_to_num(0).tolist()
         windfalls, proved = (state.best() - root.best()).tolist(), state.certified().tolist()
         novelty = []
@@ -70,20 +72,23 @@ def _unlocking(root: State, objective: Objective, seconds: float, uniforms: Any)
                 decision = kind == "decision" or proved[row]
                 promise = windfalls[row] if decision else prospects[row][slot]
                 if promise > 0 or proved[row]:
-                    found.append((promise / spent[row].item(), path if decision else (*path, number)))
+                    found.append((promise / spent[row], path if decision else (*path, number)))
             counts = {(path[-1], path.count(path[-1])), len(set(path))} - counts_seen
             counts_seen |= counts
-            novelty.append((bool(new), bool(counts)))
-        idle = 0 if any(new for new, _ in novelty) else idle + 1
-        if idle > 12:
-            break
-        distinct = {
-            frozenset(Counter(paths[row]).items()): row for row in sorted(range(len(paths)), key=novelty.__getitem__)
-        }
-        kept = sorted(distinct.values(), key=lambda row: (novelty[row], len(set(paths[row]))), reverse=True)
-        kept = kept[: max(beam, sum(map(any, novelty)))][: 4 * beam]
+            novelty.append((bool(new), bool(counts), len(set(path))))
+        idle = 0 if {offer[:2] for offer in offers_seen} > names_seen else idle + 1
+        beam = int(min(64, max(2, seconds / (8 * root.step_seconds * root.open.shape[1]))))
+        kept = _most_novel(paths, novelty, beam)
         state, paths = state.take(root.ids.new_tensor(kept)), [paths[row] for row in kept]
     return list(dict.fromkeys(script for _, script in sorted(found, reverse=True)))[:MAX_SCRIPTS]
+
+
+def _most_novel(paths: list[Script], novelty: list[tuple[bool, bool, int]], beam: int) -> list[int]:
+    """The rows to go on from: one for each multiset of runs, and more than `beam` only if they are novel."""
+    ranked = sorted(range(len(paths)), key=novelty.__getitem__, reverse=True)
+    firsts = {tuple(sorted(paths[row])): row for row in reversed(ranked)}
+    novel = sum(offer or count for offer, count, _ in novelty)
+    return sorted(firsts.values(), key=ranked.index)[: min(4 * beam, max(beam, novel))]
 
 
 def _spent(state: State, root: State, paths: list[Any]) -> Tensor:

@@ -72,7 +72,7 @@ def goal_graph(goals: int = 2, noise_variance: float = 200.0) -> Problem:
     """
     noise = arguments.positive("noise_variance", noise_variance) ** 0.5
     sds: dict[Any, float] = {}
-    routes = []
+    routes: list[list[Any]] = []
     for goal in range(arguments.count("goals", goals, most=MAX_NODES // 18)):
         end, bypass, entry = (goal, "goal"), (goal, "bypass"), (goal, "entry")
         sds |= {end: 100 + 20 * goal, bypass: 5, entry: 5}

@@ -14,6 +14,7 @@ from ...core.seeds import derive
 from ...program.fingerprints import Fingerprints
 from ...program.runner import Program
 from .base import Beliefs, Keyer
+from .weighted import WeightedBeliefs
 
 MAX_CACHED_NODES = 100_000
 
@@ -57,7 +58,8 @@ class Rules:
         new = [computation for computation, key in keys.items() if key not in self._options]
         found = dict(zip(new, self.beliefs.options(new, history), strict=True))
         for computation, option in found.items():
-            if keys[computation] and self._fingerprints.holds_everywhere(computation, history):
+            tabulated = isinstance(self.beliefs, WeightedBeliefs)
+            if keys[computation] and (not tabulated or self._fingerprints.holds_everywhere(computation, history)):
                 self._options[keys[computation]] = option
         self._menus, self._analysed = self._menus + 1, self._analysed + len(new)
         return [found[c] if c in found else self._options[key] for c, key in keys.items()]
@@ -141,8 +143,8 @@ class Node:
     @cached_property
     def decisions(self) -> list[int]:
         """The columns of the decisions open here, when those depend on the history."""
-        tables = self.rules.beliefs.tables  # type: ignore[attr-defined]
-        return tables.decision_columns(self.rules.problem.decisions_at(self.history))
+        assert isinstance(self.rules.beliefs, WeightedBeliefs)
+        return self.rules.beliefs.tables.decision_columns(self.rules.problem.decisions_at(self.history))
 
     @cached_property
     def proof(self) -> Label | None:

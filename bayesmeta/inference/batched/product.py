@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,10 @@ from ...core.history import History, Label
 from ...core.outcomes import Layout
 from ...core.seeds import derive
 from ...program.structure.finder import Structure
-from ...program.structure.readings import MAX_TABLE_OUTCOMES, Kernel
 from ...program.structure.tracing import Unstructured
 from ..conjugate import ConjugatePosterior
-from ..families import MAX_WINDOW
 from .base import Beliefs, Branches, Keyer, Outlook, Uniforms, Unlistable, padded
+from .catalogue import Catalogue
 from .coefficients import Coefficients
 from .lines import expected_maximum
 from .parts import Blocks, Correlated, Readings
@@ -25,56 +24,6 @@ from .symmetry import ArmKeys, Symmetry
 
 # Quasi-random outcomes averaged for an option whose several readings have no exact sum.
 POLICY_POINTS = 64
-
-
-class Catalogue:
-    """The options met so far: each one's kernel, and the part and reading number of each of its elements."""
-
-    def __init__(self, structure: Structure, readings: dict[str, Readings], device: torch.device) -> None:
-        self.structure, self.readings, self.device = structure, readings, device
-        self.kernels: list[Kernel] = []
-        self._numbers: dict[Any, int] = {}
-        self._places: list[list[tuple[int, int]]] = []
-
-    def number(self, kernel: Kernel) -> int:
-        key = kernel.key if self.structure.problem.kernel_reads_history else kernel
-        if key not in self._numbers:
-            if any(r.block < 0 and self.readings[r.family].gaussian is None for r in kernel.readings):
-                raise Unstructured("a reading ties independent Gaussian coordinates together")
-            names = list(self.readings)
-            self._places.append([(names.index(r.family), self.readings[r.family].add(r)) for r in kernel.readings])
-            self._numbers[key] = len(self.kernels)
-            self.kernels.append(kernel)
-            for cached in ("places", "uniform"):
-                vars(self).pop(cached, None)
-        return self._numbers[key]
-
-    @cached_property
-    def places(self) -> Tensor:
-        """`[elements, 2, options]`: the part (-1 past an outcome's end) and the reading number."""
-        width = max(1, *map(len, self._places), 0)
-        rows = [places + [(-1, 0)] * (width - len(places)) for places in self._places or [[]]]
-        return torch.tensor(rows, device=self.device).permute(1, 2, 0).contiguous()
-
-    @cached_property
-    def uniform(self) -> int | None:
-        """If every option is a single reading of one part, that part. Options then equal reading numbers."""
-        parts = {places[0][0] if len(places) == 1 else None for places in self._places}
-        return parts.pop() if len(parts) == 1 else None
-
-    @cached_property
-    def scale(self) -> float:
-        """The largest coefficient of the utilities."""
-        return float(np.abs(self.structure.utility[1]).max())
-
-    def outcome_count(self, option: int) -> float:
-        """How many outcomes an option has."""
-        count = 1.0
-        for reading in self.kernels[option].readings:
-            if not self.readings[reading.family].family.finite_outcomes:
-                return np.inf
-            count *= reading.terms[0] + 1 if reading.family == "beta" else len(reading.terms[0])
-        return count
 
 
 @lru_cache(maxsize=8)
@@ -150,7 +99,7 @@ class ProductBeliefs(Beliefs):
             where = slice(None) if rows is None else rows
             readings, mixes, earlier = readings[where], part.readings.mixes, 0.0
             if mixes is not None:
-                earlier = torch.linalg.vecdot(mixes[readings], outcomes[where, : mixes.shape[1]])  # type: ignore[assignment]
+                earlier = torch.linalg.vecdot(mixes[readings], outcomes[where, : mixes.shape[1]])
             if uniform is not None:
                 outcomes[where, element] = part.draw(rows, readings, uniform[where]) + earlier
             parts[number], change = part.updated(rows, readings, outcomes[where, element] - earlier)
@@ -181,19 +130,13 @@ class ProductBeliefs(Beliefs):
             beliefs = beliefs._read(options, element, outcomes, uniforms(element))
         return beliefs, outcomes
 
-    def _listable(self, option: int) -> bool:
-        single = len(self.catalogue.kernels[option].readings) == 1
-        return self.catalogue.outcome_count(option) <= (MAX_WINDOW if single else MAX_TABLE_OUTCOMES)
-
     def branches(self, options: Tensor) -> Branches:
-        if not all(map(self._listable, options.bincount().nonzero()[:, 0].tolist())):
+        if not all(map(self.catalogue.listable, options.bincount().nonzero()[:, 0].tolist())):
             raise Unlistable
         width = len(self.catalogue.places)
         beliefs, parents = self, torch.arange(len(self), device=options.device)
         outcomes, probs = self.expected.new_zeros(len(self), width), self.expected.new_ones(len(self))
         for element in range(width):
-            if element:
-                beliefs = beliefs.take(kept)._read(options, element - 1, outcomes, None)  # noqa: F821
             values, chances = outcomes[:, :1] * 0, probs[:, None] * 0 + 1
             for number, mask, readings in beliefs._users(options, element):
                 own_values, own_chances = beliefs.parts[number].outcomes(None, readings)  # type: ignore[union-attr]
@@ -201,6 +144,8 @@ class ProductBeliefs(Beliefs):
             kept, which = chances.nonzero().unbind(-1)
             parents, options, outcomes = parents[kept], options[kept], outcomes[kept]
             outcomes[:, element], probs = values[kept, which], probs[kept] * chances[kept, which]
+            if element + 1 < width:
+                beliefs = beliefs.take(kept)._read(options, element, outcomes, None)
         return Branches(parents, outcomes, probs)
 
     def _by_part(self, options: Tensor, element: int, measure: Callable[[Any, Tensor], Tensor]) -> Tensor:
@@ -225,13 +170,13 @@ class ProductBeliefs(Beliefs):
         return values
 
     def exact_myopic(self, option: int) -> bool:
-        return len(self.catalogue.kernels[option].readings) <= 1 or self._listable(option)
+        return len(self.catalogue.kernels[option].readings) <= 1 or self.catalogue.listable(option)
 
     def compound_myopic(self, option: int, points: int, seed: int) -> tuple[Tensor, bool]:
         """`[B]` myopic VOC of an option with several readings, and whether it is exact."""
         options = torch.full((len(self),), option, device=self.expected.device)
         readings = self.catalogue.kernels[option].readings
-        if self._listable(option):
+        if self.catalogue.listable(option):
             parents, outcomes, probs = self.branches(options)
             regrets = self._switching_gain(parents, self.take(parents).updated(options[parents], outcomes))
             return torch.zeros_like(self.expected[:, 0]).index_add_(0, parents, probs * regrets), True

@@ -170,7 +170,7 @@ class Symmetry:
             values = means[decisions].amax(1)
             keys = terms.new_zeros(values.shape).index_add_(0, owners, terms[blocks])
             if below is not None:
-                keys += self._maximum(*below, parents, values)
+                keys += self._maximum(below[0], below[1], parents, values)
             below = keys, values
         return below[0][0]
 

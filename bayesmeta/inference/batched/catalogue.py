@@ -1,0 +1,69 @@
+"""Numbers the conjugate kernels that a batch of beliefs has met, as options."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...program.structure.finder import Structure
+from ...program.structure.readings import MAX_TABLE_OUTCOMES, Kernel
+from ...program.structure.tracing import Unstructured
+from ..families import MAX_WINDOW
+from .parts import Readings
+
+
+class Catalogue:
+    """The options met so far: each one's kernel, and the part and reading number of each of its elements."""
+
+    def __init__(self, structure: Structure, readings: dict[str, Readings], device: torch.device) -> None:
+        self.structure, self.readings, self.device = structure, readings, device
+        self.kernels: list[Kernel] = []
+        self._numbers: dict[Any, int] = {}
+        self._places: list[list[tuple[int, int]]] = []
+
+    def number(self, kernel: Kernel) -> int:
+        key = kernel.key if self.structure.problem.kernel_reads_history else kernel
+        if key not in self._numbers:
+            if any(r.block < 0 and self.readings[r.family].gaussian is None for r in kernel.readings):
+                raise Unstructured("a reading ties independent Gaussian coordinates together")
+            names = list(self.readings)
+            self._places.append([(names.index(r.family), self.readings[r.family].add(r)) for r in kernel.readings])
+            self._numbers[key] = len(self.kernels)
+            self.kernels.append(kernel)
+            for cached in ("places", "uniform"):
+                vars(self).pop(cached, None)
+        return self._numbers[key]
+
+    @cached_property
+    def places(self) -> Tensor:
+        """`[elements, 2, options]`: the part (-1 past an outcome's end) and the reading number."""
+        width = max(1, *map(len, self._places), 0)
+        rows = [places + [(-1, 0)] * (width - len(places)) for places in self._places or [[]]]
+        return torch.tensor(rows, device=self.device).permute(1, 2, 0).contiguous()
+
+    @cached_property
+    def uniform(self) -> int | None:
+        """If every option is a single reading of one part, that part. Options then equal reading numbers."""
+        parts = {places[0][0] if len(places) == 1 else None for places in self._places}
+        return parts.pop() if len(parts) == 1 else None
+
+    @cached_property
+    def scale(self) -> float:
+        """The largest coefficient of the utilities."""
+        return float(np.abs(self.structure.utility[1]).max())
+
+    def outcome_count(self, option: int) -> float:
+        """How many outcomes an option has."""
+        count = 1.0
+        for reading in self.kernels[option].readings:
+            if not self.readings[reading.family].family.finite_outcomes:
+                return np.inf
+            count *= reading.terms[0] + 1 if reading.family == "beta" else len(reading.terms[0])
+        return count
+
+    def listable(self, option: int) -> bool:
+        """Whether an option's outcomes are few enough to sum."""
+        single = len(self.kernels[option].readings) == 1
+        return self.outcome_count(option) <= (MAX_WINDOW if single else MAX_TABLE_OUTCOMES)
