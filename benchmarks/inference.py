@@ -14,8 +14,10 @@ import torch
 from pyro.contrib.oed import eig
 from pyro.infer import MCMC, NUTS
 from scipy import special, stats
+from tqdm import trange
 
 import bayesmeta as bm
+from bayesmeta.voc import replicates
 from benchmarks.inference_cases import make_case
 from models import eight_models, suppliers, working_memory
 
@@ -66,9 +68,7 @@ def eight(options):
         ("Pyro NUTS", nuts_then_reweighting, options.nuts),
     ):
         found = [timed(lambda solve=solve, seed=seed: solve(seed)) for seed in range(runs)]
-        errors = np.array(
-            [[values[c] - truth for c, truth in EIGHT_MODELS_VOC.items()] for values, _ in found]
-        )
+        errors = np.array([[values[c] - truth for c, truth in EIGHT_MODELS_VOC.items()] for values, _ in found])
         if found:
             seconds = np.median([taken for _, taken in found])
             print(
@@ -185,9 +185,7 @@ def memory(options):
     def trained(estimator, guide):
         rates = {"optimizer": torch.optim.Adam, "optim_args": {"lr": 0.1}, "gamma": 0.01 ** (1 / 1000)}
         optimiser = pyro.optim.ExponentialLR(rates)
-        return estimator(
-            model, lengths, "recalled", "capacity", 100, 1000, guide, optimiser, final_num_samples=10_000
-        )
+        return estimator(model, lengths, "recalled", "capacity", 100, 1000, guide, optimiser, final_num_samples=10_000)
 
     def ours(seed):
         gains = bm.information_gain(bm.infer(fresh(working_memory.problem), seed=seed), seed=seed)
@@ -212,19 +210,14 @@ def memory(options):
 
 
 def coverage(options):
-    scores = {
-        "every computation": [],
-        "those worth over 2% of the EVPI": [],
-        "the chosen one": [],
-        "EVPI": [],
-    }
-    for seed in range(options.cases):
+    scores = {"every computation": [], "those worth over 2% of the EVPI": [], "the chosen one": []}
+    for seed in trange(options.cases, leave=False, mininterval=10):
         case = make_case(seed)
         belief = bm.infer(case.problem, case.history, seed=seed)
-        values, evpi = bm.myopic_voc(belief, seed=seed), bm.evpi(belief, seed=seed)
+        values = bm.myopic_voc(belief, seed=seed)
         errors = [(values[c].value - truth) / values[c].stderr for c, truth in enumerate(case.voc)]
         sizeable = [error for error, truth in zip(errors, case.voc, strict=True) if truth > 0.02 * case.evpi]
-        found = errors, sizeable, [errors[values.best]], [(evpi.value - case.evpi) / evpi.stderr]
+        found = errors, sizeable, [errors[values.best]]
         for kept, new in zip(scores.values(), found, strict=True):
             kept += new
     print(f"Truth within two stated errors, over {options.cases} random models")
@@ -243,7 +236,9 @@ def main():
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--nuts", type=int, default=2, help="runs of Pyro's NUTS")
     parser.add_argument("--cases", type=int, default=200)
+    parser.add_argument("--worlds", type=int, default=replicates.MAX_WORLDS, help="cap on each value's sample")
     options = parser.parse_args()
+    replicates.MAX_WORLDS = options.worlds
     torch.set_num_threads(1)
     for name in options.parts or parts:
         parts[name](options)

@@ -100,9 +100,7 @@ def make_case(seed):
     shift, stretch, rows, leans, lifts = map(torch.tensor, (centre, spread, designs, slopes, offsets))
 
     def prior():
-        return (
-            torch.stack([pyro.sample("first", first()), pyro.sample("second", second())]) - shift
-        ) / stretch
+        return (torch.stack([pyro.sample("first", first()), pyro.sample("second", second())]) - shift) / stretch
 
     problem = bm.Problem(
         prior,

@@ -40,10 +40,7 @@ def compare(name, methods, seed):
         spread = (draws.std(0) / first.std(0)).mean()
         values = bm.myopic_voc(belief, seed=seed)
         best = f"{values.best!r}: {values[values.best]}" if values else "none is left"
-        print(
-            f"  {method:6} {seconds:7.2f} {shift:6.2f} {spread:6.2f} "
-            f"{bm.evpi(belief, seed=seed)!s:>22}  {best}"
-        )
+        print(f"  {method:6} {seconds:7.2f} {shift:6.2f} {spread:6.2f} {bm.evpi(belief, seed=seed)!s:>22}  {best}")
 
 
 def main(arguments=None):

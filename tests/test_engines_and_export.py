@@ -25,9 +25,7 @@ def observe(theta, computation):
     return pyro.sample("count", dist.Poisson(theta["rates"][computation]))
 
 
-problem = bm.Problem(
-    prior, observe, [0, 1, "both", "wait", "look"], decisions=[0, 1], utilities=lambda t: t["rates"]
-)
+problem = bm.Problem(prior, observe, [0, 1, "both", "wait", "look"], decisions=[0, 1], utilities=lambda t: t["rates"])
 HISTORY = [(0, 4), (0, 6), (1, 1), ("both", {"counts": [2, 0]})]
 MEANS, DEVIATIONS = np.array([14 / 4, 4 / 3]), np.array([14**0.5 / 4, 2 / 3])
 

@@ -43,9 +43,7 @@ def gamble(observe, **stakes):
         "decisions": [0, 1],
         "utility": lambda x, take: 1e8 * (1 + x[3]) + take * (0.3 + x.sum()),
     }
-    return bm.infer(
-        bm.Problem(lambda: vector("x", torch.zeros(4)), observe, [0], **stakes), method="smc", seed=0
-    )
+    return bm.infer(bm.Problem(lambda: vector("x", torch.zeros(4)), observe, [0], **stakes), method="smc", seed=0)
 
 
 # A kernel, the variance of the posterior mean payoff, and the information about Θ.
@@ -78,11 +76,7 @@ def test_private_noise_and_counts():
     assert_close(bm.myopic_voc(belief, seed=0)[0], lift - 0.15)
     belief = gamble(lambda x, c: pyro.sample("y", dist.Poisson(30 * x[0].exp())))
     grid = np.linspace(-7, 5, 1500)
-    joint = (
-        stats.poisson.pmf(np.arange(200)[:, None], 30 * np.exp(grid))
-        * stats.norm.pdf(grid)
-        * (grid[1] - grid[0])
-    )
+    joint = stats.poisson.pmf(np.arange(200)[:, None], 30 * np.exp(grid)) * stats.norm.pdf(grid) * (grid[1] - grid[0])
     assert_close(bm.myopic_voc(belief, seed=0)[0], np.maximum(0, -joint @ (0.3 + grid)).sum())
 
 
@@ -144,15 +138,11 @@ def test_finite_worlds_are_exact_or_nearly():
     assert_close(values[3], stats.norm.cdf(3**0.5) - 0.5, 1e-2)
 
 
-@pytest.mark.parametrize(
-    ("keyword", "sign", "shift"), [("loss", 1, 0), ("utility", -1, 0), ("loss", 1, 1000)]
-)
+@pytest.mark.parametrize(("keyword", "sign", "shift"), [("loss", 1, 0), ("utility", -1, 0), ("loss", 1, 1000)])
 def test_evpi_is_the_same_for_losses_utilities_and_shifts(keyword, sign, shift):
     table = sign * torch.tensor([[0.0, 10.0], [3.0, 0.0], [5.0, 5.0]]) + shift
     state = lambda: pyro.sample("state", dist.Categorical(torch.tensor([0.8, 0.2])))
-    problem = bm.Problem(
-        state, lambda s, c: s, [0], decisions=range(3), **{keyword: lambda s, d: table[d, s]}
-    )
+    problem = bm.Problem(state, lambda s, c: s, [0], decisions=range(3), **{keyword: lambda s, d: table[d, s]})
     assert bm.evpi(bm.infer(problem)).value == pytest.approx(2)
 
 
@@ -171,9 +161,7 @@ def two_bits(epsilon, q):
         return pyro.sample("bits", dist.Bernoulli(torch.tensor([0.5, q])).to_event(1))
 
     loss = lambda bits, guess: epsilon * (bits[0] != guess[0]) + (bits[1] != guess[1])
-    return bm.Problem(
-        prior, lambda bits, c: bits[c], [0, 1], decisions=[(0, 0), (0, 1), (1, 0), (1, 1)], loss=loss
-    )
+    return bm.Problem(prior, lambda bits, c: bits[c], [0, 1], decisions=[(0, 0), (0, 1), (1, 0), (1, 1)], loss=loss)
 
 
 def random_problem(seed, **stakes):

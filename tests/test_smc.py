@@ -55,9 +55,7 @@ def test_a_funnel_with_weak_or_strong_data(noise):
     data = np.array([2.8, 0.8, -0.3, 0.7, -0.1, 1.8])
     posterior = fit(prior, lambda theta, c: normal("y", theta[1][c], noise), enumerate(data))
     grid = np.linspace(-12, 8, 2001)
-    logs = stats.norm.logpdf(grid, 0, 2) + stats.norm.logpdf(
-        data[:, None], 0, np.hypot(np.exp(grid), noise)
-    ).sum(0)
+    logs = stats.norm.logpdf(grid, 0, 2) + stats.norm.logpdf(data[:, None], 0, np.hypot(np.exp(grid), noise)).sum(0)
     assert_mean(posterior, lambda theta: theta[0], grid_mean(grid, logs), 4096)
     assert_mean(posterior, lambda theta: theta[0] ** 2, grid_mean(grid, logs, np.square), 4096)
 
@@ -76,9 +74,7 @@ def test_data_far_in_the_tail(value):
 
 def test_counts_in_the_millions():
     prior = lambda: pyro.sample("rate", dist.LogNormal(10.0, 3.0))
-    posterior = fit(
-        prior, lambda rate, c: pyro.sample("y", dist.Poisson(rate)), [(0, 5_000_000), (0, 5_002_000)]
-    )
+    posterior = fit(prior, lambda rate, c: pyro.sample("y", dist.Poisson(rate)), [(0, 5_000_000), (0, 5_002_000)])
     assert_mean(posterior, lambda rate: rate, 5_001_000)
     assert_mean(posterior, lambda rate: (rate - 5_001_000) ** 2, 5_001_000 / 2)
 
@@ -99,9 +95,7 @@ def test_ten_thousand_steps(law):
     make = (lambda x: dist.StudentT(4.0, x)) if law.args else (lambda x: dist.Laplace(x, 1.0))
     posterior = fit(standard, lambda x, c: pyro.sample("y", make(x)), [(0, y) for y in data], 512)
     grid = np.linspace(1.4, 1.6, 201)
-    assert_mean(
-        posterior, lambda x: x, grid_mean(grid, law.logpdf(data[:, None] - grid).sum(0) - grid**2 / 2)
-    )
+    assert_mean(posterior, lambda x: x, grid_mean(grid, law.logpdf(data[:, None] - grid).sum(0) - grid**2 / 2))
 
 
 def test_a_long_history_that_the_kernel_reads():
@@ -156,9 +150,7 @@ def test_discrete_worlds_agree_with_enumeration():
     exact = EnumeratedPosterior.from_prior(program, 10_000).conditioned(history).population()
     posterior = fit_smc(program, history, 1024, 0)
     for column in (0, 4, 10):
-        assert_mean(
-            posterior, lambda x, k=column: x[:, k], float(exact.weights @ exact.worlds.theta[:, column]), 4096
-        )
+        assert_mean(posterior, lambda x, k=column: x[:, k], float(exact.weights @ exact.worlds.theta[:, column]), 4096)
 
 
 def test_bounded_noise_far_from_the_prior():
@@ -210,9 +202,7 @@ def test_reveals_inform_a_parent_and_the_other_shares():
     def prior():
         rate = pyro.sample("rate", dist.Gamma(2.0, 1.0))
         waits = pyro.sample("waits", dist.Exponential(rate).expand([2]).to_event(1))
-        return torch.cat(
-            [waits, pyro.sample("shares", dist.Dirichlet(torch.tensor([1.0, 2.0, 3.0]))), rate[None]]
-        )
+        return torch.cat([waits, pyro.sample("shares", dist.Dirichlet(torch.tensor([1.0, 2.0, 3.0]))), rate[None]])
 
     posterior = fit(prior, lambda x, c: x[c], [(0, 3.0), (2, 0.5)])
     assert_mean(posterior, lambda x: x[:, 5], 3 / 4)

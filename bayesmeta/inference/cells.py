@@ -14,9 +14,9 @@ class Cells:
         centred = points - points.mean(0)
         for level in range(max(0, round(math.log2(count)))):
             sizes = cells.bincount(minlength=2**level)
-            total = lambda values, cells=cells, level=level: values.new_zeros(
-                2**level, values.shape[1]
-            ).index_add_(0, cells, values)
+            total = lambda values, cells=cells, level=level: values.new_zeros(2**level, values.shape[1]).index_add_(
+                0, cells, values
+            )
             spread = total(centred**2) - total(centred) ** 2 / sizes.clamp_min(1)[:, None]
             axes = spread.argmax(1)
             along = points.gather(1, axes[cells, None])[:, 0]

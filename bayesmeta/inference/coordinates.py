@@ -65,9 +65,7 @@ class Chart:
             if is_discrete(law):
                 shape, start = shape_of(law), self.whole
                 self.whole += shape.numel()
-                low, high = (
-                    across_worlds(torch.as_tensor(end), torch.amax).expand(shape) for end in bounds(law)
-                )
+                low, high = (across_worlds(torch.as_tensor(end), torch.amax).expand(shape) for end in bounds(law))
                 self.ranges += zip(low.flatten().tolist(), high.flatten().tolist(), strict=True)
             else:
                 source = _source(law)[0]
@@ -107,11 +105,7 @@ class Reader:
         """The free coordinates in the other system, and the whole ones. After draws, they are non-centred."""
         joined = []
         for discrete in (False, True):
-            parts = [
-                self._found[n].reshape(-1)
-                for n, slot in self.chart.slots.items()
-                if slot.discrete == discrete
-            ]
+            parts = [self._found[n].reshape(-1) for n, slot in self.chart.slots.items() if slot.discrete == discrete]
             joined.append(torch.cat(parts).double() if parts else torch.zeros(0))
         return joined[0], joined[1]
 
@@ -134,25 +128,19 @@ class Reader:
         self.values[name] = value
         return value
 
-    def _continuous(
-        self, law: Any, slot: Slot, free: torch.Tensor | None
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def _continuous(self, law: Any, slot: Slot, free: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor]:
         inner, drawn = core(law), free is None
         if isinstance(inner, _GAUSSIAN_VECTORS):  # never centred, as the covariance may be singular
             free = torch.randn(slot.shape) if free is None else free
             self.log_prior.append(-0.5 * free.square().sum())
             factor = getattr(inner, "_unbroadcasted_scale_tril", None)
             factor = inner.scale_tril if factor is None else factor
-            return inner.loc + (
-                free @ factor.T if factor.dim() == 2 else (factor @ free[..., None])[..., 0]
-            ), free
+            return inner.loc + (free @ factor.T if factor.dim() == 2 else (factor @ free[..., None])[..., 0]), free
         if not isinstance(inner, _LOCATION_SCALE):
             transform = bijection(law)
             free = transform.inv(draw(law)).clamp(-700, 700) if free is None else free
             value = transform(free)
-            self.log_prior.append(
-                site_log_density(law, value) + transform.log_abs_det_jacobian(free, value).sum()
-            )
+            self.log_prior.append(site_log_density(law, value) + transform.log_abs_det_jacobian(free, value).sum())
             return value, free
         heavy = isinstance(inner, _HEAVY_TAILED)
         squash = torch.asinh if heavy else lambda x: x
@@ -185,18 +173,14 @@ def _pinned(name: str, law: Any, value: torch.Tensor, pins: Pins) -> tuple[torch
         ridge = torch.diag_embed(torch.where(known, 1e-10 * variances + 1e-200, 1.0))
         factor = torch.linalg.cholesky(covariance * (known[..., None] & known[..., None, :]) + ridge)
         shift = covariance @ torch.cholesky_solve(((shown - value) * known)[..., None], factor)
-        residual = torch.linalg.solve_triangular(
-            factor, ((shown - inner.loc) * known)[..., None], upper=False
-        )
+        residual = torch.linalg.solve_triangular(factor, ((shown - inner.loc) * known)[..., None], upper=False)
         score = -0.5 * residual.square().sum() - factor.diagonal(dim1=-2, dim2=-1).log().sum()
         return torch.where(known, shown, value + shift[..., 0]), torch.where(score > -1e6, score, PENALTY)
     if isinstance(inner, td.Dirichlet):  # the other shares keep their proportions
         counts, left = inner.concentration, 1 - shown.sum(-1)
         rest, open_ = (counts * ~known).sum(-1), ~known.all(-1)
         safe_rest, safe_left = torch.where(open_, rest, 1.0), torch.where(open_, left, 1.0)
-        score = torch.where(
-            known, (counts - 1) * torch.where(known, shown, 1.0).log() - counts.lgamma(), 0.0
-        ).sum(-1)
+        score = torch.where(known, (counts - 1) * torch.where(known, shown, 1.0).log() - counts.lgamma(), 0.0).sum(-1)
         score = score + counts.sum(-1).lgamma() + (safe_rest - 1) * safe_left.log() - safe_rest.lgamma()
         others = value * ~known
         scaled = others * (left / others.sum(-1).clamp_min(1e-300))[..., None]

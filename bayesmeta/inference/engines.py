@@ -65,9 +65,7 @@ def fit_nuts(program: Program, history: History, particles: int | None, seed: in
     start = _start(program, history, seed)
     target, cloud = start.target, start.cloud
     centre, factor = whitening(cloud.free)
-    first = torch.linalg.solve_triangular(
-        factor, (cloud.free[:: len(cloud) // ISLANDS] - centre).T, upper=False
-    ).T
+    first = torch.linalg.solve_triangular(factor, (cloud.free[:: len(cloud) // ISLANDS] - centre).T, upper=False).T
     length = max(LEAST_DRAWS, island_size(particles or DRAWS) // ISLANDS)
 
     def potential(state: dict[str, torch.Tensor]) -> torch.Tensor:

@@ -52,12 +52,7 @@ def terms_of(program: Program, groups: list[Observations], bins: int | None) -> 
             terms.append(Term(group.kernel, outcomes, outcomes.new_ones(len(outcomes)), *plans[id(group)]))
             continue
         outcomes, counts = group.tallied(device)
-        if (
-            bins is not None
-            and group.kernel.densities == {0}
-            and outcomes.shape[1] == 1
-            and len(counts) > 4 * bins
-        ):
+        if bins is not None and group.kernel.densities == {0} and outcomes.shape[1] == 1 and len(counts) > 4 * bins:
             (outcomes, counts), summarised = _condensed(outcomes[:, 0], counts, bins), True
         terms.append(Term(group.kernel, outcomes, counts))
     return terms, summarised
@@ -84,9 +79,7 @@ def _condensed(values: torch.Tensor, counts: torch.Tensor, bins: int) -> tuple[t
     inner, weights = values[1:-1], counts[1:-1]
     levels = (weights.cumsum(0) - weights / 2) / weights.sum()
     scores = torch.special.ndtri(levels)
-    cells = (
-        ((scores - scores[0]) / (scores[-1] - scores[0]) * (bins - 0.5)).long().unique(return_inverse=True)[1]
-    )
+    cells = ((scores - scores[0]) / (scores[-1] - scores[0]) * (bins - 0.5)).long().unique(return_inverse=True)[1]
     total = lambda terms: terms.new_zeros(int(cells.max()) + 1).index_add_(0, cells, weights * terms)
     mass = total(torch.ones_like(inner))
     mean = total(inner) / mass
@@ -112,11 +105,7 @@ def _merged(program: Program, groups: list[Observations]) -> list[Observations]:
         kernel, kind = group.kernel, (group.kernel.computation, group.kernel.layout)
         outcomes = torch.tensor(tests[kind], dtype=torch.float64, device=program.device)
         scores = program.log_likelihood(worlds, kernel.computation, kernel.history, outcomes, rough=True)
-        key = (
-            (kind, *scores.flatten().tolist())
-            if scores.max() > -math.inf and not kernel.computed
-            else id(group)
-        )
+        key = (kind, *scores.flatten().tolist()) if scores.max() > -math.inf and not kernel.computed else id(group)
         into = merged.setdefault(key, Observations(kernel))
         into.steps += group.steps
         into.rows += group.rows
@@ -132,14 +121,10 @@ def pins_of(program: Program, history: History, groups: list[Observations]) -> d
             shown = program.noiseless(kernel, program.prior.reference)
             for column in revealed.nonzero()[:, 0].tolist():
                 place = _element(program, kernel, shown[:, column])
-                found += [
-                    (step, place, row[column]) for step, row in zip(group.steps, group.rows, strict=True)
-                ]
+                found += [(step, place, row[column]) for step, row in zip(group.steps, group.rows, strict=True)]
     pins: dict[str, Pins] = {}
     for step, (site, element), value in sorted(found):
-        pair = torch.tensor(
-            [pins.setdefault(site, {}).setdefault(element, value), value], dtype=torch.float64
-        )
+        pair = torch.tensor([pins.setdefault(site, {}).setdefault(element, value), value], dtype=torch.float64)
         if not close(pair[0], pair[1], LOOSE):
             raise impossible(history, step)
     return pins

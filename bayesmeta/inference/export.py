@@ -20,9 +20,7 @@ MAX_PREDICTED = 2**24
 __all__ = ["inference_data", "to_arviz"]
 
 
-def to_arviz(
-    program: Program, posterior: Posterior, history: History, available: Iterable[Label], seed: int
-) -> Any:
+def to_arviz(program: Program, posterior: Posterior, history: History, available: Iterable[Label], seed: int) -> Any:
     """The groups posterior, posterior_predictive, observed_data and sample_stats; islands are the chains.
 
     ArviZ knows no weights, so weighted worlds are resampled evenly, which keeps their means.
@@ -69,9 +67,7 @@ def to_arviz(
         if left < 0:
             break
         outcomes = layout.unflatten(program.simulate(worlds, computation, history, derive(seed, number)))
-        predicted.append(
-            (computation, {name: by_chain(part) for name, part in layout.tensors(outcomes).items()})
-        )
+        predicted.append((computation, {name: by_chain(part) for name, part in layout.tensors(outcomes).items()}))
     add("posterior_predictive", "computation", predicted, 2)
     observed = [
         (step, {name: np.asarray(part) for name, part in _parts(outcome).items()})
@@ -82,13 +78,9 @@ def to_arviz(
         groups["constant_data"] = {"computation_run": _coordinates(list(history.computations))}
         dims["computation_run"], coords["step"] = ["step"], np.arange(len(history))
     groups["sample_stats"] = {"source": by_chain(rows), "source_weight": by_chain(weights[rows])}
-    checks = {
-        name: value for name, value in posterior.diagnostics.items() if isinstance(value, int | float | str)
-    }
+    checks = {name: value for name, value in posterior.diagnostics.items() if isinstance(value, int | float | str)}
     attrs = {name: int(value) if isinstance(value, bool) else value for name, value in checks.items()}
-    return inference_data(
-        groups, dims, coords, {"inference_library": "bayesmeta", "method": posterior.method, **attrs}
-    )
+    return inference_data(groups, dims, coords, {"inference_library": "bayesmeta", "method": posterior.method, **attrs})
 
 
 def _parts(outcome: Any) -> dict[Any, Any]:
@@ -106,6 +98,4 @@ def _named(theta: Any) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _coordinates(labels: list[Any]) -> np.ndarray:
-    return np.array(
-        labels if all(type(label) is int for label in labels) else [str(label) for label in labels]
-    )
+    return np.array(labels if all(type(label) is int for label in labels) else [str(label) for label in labels])

@@ -45,9 +45,7 @@ class Mixture:
     def _parts(self, points: torch.Tensor, gaussian: bool = False) -> torch.Tensor:
         white = torch.linalg.solve_triangular(self.factors, (points - self.means[:, None]).mT, upper=False)
         squares, freedom = white.square().sum(1), FREEDOM + points.shape[1]
-        kernel = (
-            -squares / 2 if gaussian else -(freedom + points.shape[1]) / 2 * torch.log1p(squares / freedom)
-        )
+        kernel = -squares / 2 if gaussian else -(freedom + points.shape[1]) / 2 * torch.log1p(squares / freedom)
         return kernel + (self.log_weights - self.factors.diagonal(dim1=1, dim2=2).log().sum(1))[:, None]
 
     def log_density(self, points: torch.Tensor) -> torch.Tensor:
@@ -59,6 +57,4 @@ class Mixture:
         chosen = torch.multinomial(self.log_weights.exp(), size, True, generator=stream)
         spread = noise(self.means, stream, size, FREEDOM + dims).square().mean(1, True).rsqrt()
         white = noise(self.means, stream, size, dims) * spread
-        return (self.means[:, None] + white @ self.factors.mT)[
-            chosen, torch.arange(size, device=chosen.device)
-        ]
+        return (self.means[:, None] + white @ self.factors.mT)[chosen, torch.arange(size, device=chosen.device)]

@@ -103,9 +103,7 @@ class Mover:
         (a, b), free = self._partners(cloud), cloud.free
         share, size = uniform(free, self.stream, 2, len(cloud), 1)
         moving = uniform(free, self.stream) < (2 * share).clamp(1 / free.shape[1], 1)
-        stride = (
-            self.tuning.stride * 10 ** (0.3 - size) * 1.7 / moving.sum(1, True).clamp_min(1).double().sqrt()
-        )
+        stride = self.tuning.stride * 10 ** (0.3 - size) * 1.7 / moving.sum(1, True).clamp_min(1).double().sqrt()
         step = free[a] - free[b] + 0.01 * _deviations(free) * noise(free, self.stream)
         cloud = self._try(cloud, free + moving * stride * step, cloud.whole)
         self.tuning.stride = min(2.0, max(1e-4, self.tuning.stride * math.exp(2 * (self.acceptance - 0.3))))
@@ -140,9 +138,7 @@ class Mover:
     def walk(self, cloud: Cloud) -> Cloud:
         """Step one discrete element, or move an amount from one to another, which keeps their total."""
         whole = cloud.whole
-        first, second = torch.randint(
-            whole.shape[1], (2, len(cloud), 1), generator=self.stream, device=whole.device
-        )
+        first, second = torch.randint(whole.shape[1], (2, len(cloud), 1), generator=self.stream, device=whole.device)
         size, paired = uniform(whole, self.stream, 2, len(cloud), 1)
         amount = 2 * whole.std(0)[first] * 10**-size * noise(size, self.stream)
         amount = torch.copysign(amount.abs().floor() + 1, amount)
@@ -193,14 +189,10 @@ class Mover:
             now = {cloud.centred: cloud.free, not cloud.centred: cloud.other}
             pairs = (start[False], now[False]), (start[True], now[True]), (whole, cloud.whole)
             history.append(max(float(_correlations(*pair, 0.0).max()) for pair in pairs if pair[0].shape[1]))
-            climbing = (
-                before.centred == cloud.centred and (cloud.density(beta) - level).median() > level.std() / 2
-            )
+            climbing = before.centred == cloud.centred and (cloud.density(beta) - level).median() > level.std() / 2
             stalled = sweep > 4 and history[-4] - history[-1] < 0.02 * (1 - history[-1]) + 0.01
             forgotten = _correlations(gain[:, None], cloud.gain[:, None], 0.0)[0] < memory + 0.25
-            if not climbing and (
-                (history[-1] < memory and forgotten) or (stalled and (forgotten or sweep > 11))
-            ):
+            if not climbing and ((history[-1] < memory and forgotten) or (stalled and (forgotten or sweep > 11))):
                 break
         self.tuning.sweeps = len(history)
         return cloud
@@ -213,9 +205,7 @@ def _deviations(points: torch.Tensor) -> torch.Tensor:
 def _correlations(a: torch.Tensor, b: torch.Tensor, constant: float) -> torch.Tensor:
     """The correlation of each column of `a` with that of `b`, or `constant` where there is none."""
     a, b = a - a.mean(0), b - b.mean(0)
-    return ((a * b).sum(0) / (a.square().sum(0) * b.square().sum(0)).sqrt()).nan_to_num(
-        constant, constant, constant
-    )
+    return ((a * b).sum(0) / (a.square().sum(0) * b.square().sum(0)).sqrt()).nan_to_num(constant, constant, constant)
 
 
 def whitening(points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -30,9 +30,7 @@ class Observations:
         return distinct, places.bincount().double()
 
 
-def grouped(
-    program: Program, history: History, start: int = 0, stop: int | None = None
-) -> list[Observations]:
+def grouped(program: Program, history: History, start: int = 0, stop: int | None = None) -> list[Observations]:
     """The steps from `start` to `stop` by kernel. An outcome of the wrong form raises a `HistoryError`."""
     reads, groups = program.problem.kernel_reads_history, {}
     for step, (computation, outcome) in enumerate(history[start:stop], start):

@@ -76,9 +76,7 @@ class ParticlePosterior:
             return equally_weighted(self.worlds, device)
         positions = torch.arange(held, device=device).view(ISLANDS, -1)
         if size < held:
-            thinned = torch.linspace(
-                0, held // ISLANDS - 1, island_size(size) // ISLANDS, device=device
-            ).long()
+            thinned = torch.linspace(0, held // ISLANDS - 1, island_size(size) // ISLANDS, device=device).long()
             return equally_weighted(self.worlds.take(positions[:, thinned].flatten()), device)
         mover = Mover(self.target, self.tuning.copy(), derive(seed, "growth"), settled=True)
         hard, frees, wholes = self.tuning.hard, [], []

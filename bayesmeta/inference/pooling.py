@@ -39,9 +39,7 @@ class Pool:
         for (family, names), members in self._families.items():
             laws = [law for _, law, outcomes in members for _ in range(len(outcomes))]
             pooled = family(**{name: torch.stack([vars(law)[name] for law in laws]) for name in names})
-            found.append(
-                log_density(pooled, torch.cat([outcomes for _, _, outcomes in members])[:, 0], soft=True)
-            )
+            found.append(log_density(pooled, torch.cat([outcomes for _, _, outcomes in members])[:, 0], soft=True))
             spans += [(place, len(outcomes)) for place, _, outcomes in members]
         places = [place for place, size in spans for _ in range(size)]
         joined = torch.cat(found)

@@ -47,18 +47,14 @@ def _summary_holds(posterior: ParticlePosterior) -> bool:
     """Whether a summary of a long history, if one was used, gave the posterior of the full data."""
     if not posterior.target.summarised:
         return True
-    rows = torch.arange(
-        0, len(posterior.cloud), len(posterior.cloud) // 64, device=posterior.cloud.base.device
-    )
+    rows = torch.arange(0, len(posterior.cloud), len(posterior.cloud) // 64, device=posterior.cloud.base.device)
     return posterior.target.summary_error(posterior.worlds.take(rows)) < SUMMARY_TOLERANCE
 
 
 def _size(program: Program, particles: int | None, loops: bool, dimensions: int = 0) -> int:
     size = island_size(max(LEAST_PARTICLES, particles or (PARTICLES_IN_A_LOOP if loops else PARTICLES)))
     if size * max(program.prior.breadth, 8 * dimensions) > 2 * MAX_ELEMENTS:
-        raise LimitError(
-            f"{size:,} particles of this model are past the limit of {2 * MAX_ELEMENTS:,} numbers."
-        )
+        raise LimitError(f"{size:,} particles of this model are past the limit of {2 * MAX_ELEMENTS:,} numbers.")
     return size
 
 
@@ -85,9 +81,7 @@ def _fit(target: Target, particles: int | None, seed: int) -> ParticlePosterior:
     )
 
 
-def _anneal(
-    target: Target, cloud: Cloud, tuning: Tuning, particles: int | None, seed: int
-) -> ParticlePosterior:
+def _anneal(target: Target, cloud: Cloud, tuning: Tuning, particles: int | None, seed: int) -> ParticlePosterior:
     cloud, diagnostics = anneal(target, cloud, tuning, seed)
     return ParticlePosterior("smc", target, cloud, tuning, diagnostics, partial(_updated, particles))
 
@@ -105,10 +99,7 @@ def _bridged(earlier: ParticlePosterior, particles: int | None, history: History
     if old.history and target.pins == old.pins and not target.carries:
         cloud = target.evaluate(cloud.free, cloud.whole, cloud.centred, strict=1)
         # Surprising data may favour a region that the earlier particles had left.
-        if (
-            kept_share(island_weights(cloud, 1.0)) > 0.01
-            and not cloud.violating.view(ISLANDS, -1).all(1).any()
-        ):
+        if kept_share(island_weights(cloud, 1.0)) > 0.01 and not cloud.violating.view(ISLANDS, -1).all(1).any():
             posterior = _anneal(target, cloud, earlier.tuning.copy(), particles, seed)
             if posterior.diagnostics["ess"] >= min(
                 wanted_size(len(cloud)), earlier.diagnostics["ess"]

@@ -125,9 +125,7 @@ class _Tabulator:
         scaled = standardised(draws)
         cells = Cells(scaled, self.bins)(scaled)
         sizes = cells.unique(return_counts=True)[1]
-        shuffled = torch.randperm(
-            len(cells), generator=generator(self.seed, cells.device), device=cells.device
-        )
+        shuffled = torch.randperm(len(cells), generator=generator(self.seed, cells.device), device=cells.device)
         order, starts = shuffled[cells[shuffled].argsort(stable=True)], sizes.cumsum(0) - sizes
         logs = weights.new_full((len(sizes), len(weights)), -math.inf)
         for member in range(MEMBERS):
@@ -152,9 +150,7 @@ class _Tabulator:
             scale = self._draws.std(0).clamp_min(1e-300)
             masses[missed, torch.cdist(self._simulate(missed) / scale, outcomes / scale).argmin(1)] = 1.0
         probs = masses.div_(masses.sum(1, True)).contiguous()
-        return KernelTable(
-            self._kernel.layout, outcomes, probs, self._likelihood, widths=widths, defect=defect
-        )
+        return KernelTable(self._kernel.layout, outcomes, probs, self._likelihood, widths=widths, defect=defect)
 
 
 def systematic(weights: torch.Tensor, count: int, seed: int) -> torch.Tensor:

@@ -60,9 +60,7 @@ class Cloud:
         return self._combined(lambda values: values[rows])
 
     def replaced(self, where: torch.Tensor, by: "Cloud") -> "Cloud":
-        return self._combined(
-            lambda old, new: torch.where(where[:, None] if old.dim() > 1 else where, new, old), by
-        )
+        return self._combined(lambda old, new: torch.where(where[:, None] if old.dim() > 1 else where, new, old), by)
 
     def joined(self, *others: "Cloud") -> "Cloud":
         return self._combined(lambda *values: torch.cat(values), *others)
@@ -85,9 +83,7 @@ class Target:
         (old, rough), (new, rougher) = terms_of(program, before, bins), terms_of(program, after, bins)
         self.terms, self.summarised = old + new, rough or rougher
         # Row 0 weighs the prior's own factors; column 0 sums to `base` and column 1 to `gain`.
-        counts = torch.cat(
-            [torch.ones(1, dtype=torch.float64, device=program.device), *(t.counts for t in self.terms)]
-        )
+        counts = torch.cat([torch.ones(1, dtype=torch.float64, device=program.device), *(t.counts for t in self.terms)])
         settled = torch.arange(len(counts), device=program.device) < (
             1 + sum(len(t.counts) for t in old) if start else 0
         )
@@ -135,9 +131,7 @@ class Target:
         pool = Pool()
         starts = [self.chart.free, self.chart.whole]
         for term in self.terms:
-            how = Scoring(
-                strict > bool(term.kernel.history or self.pins), soft=True, rough=True, tolerance=LOOSE
-            )
+            how = Scoring(strict > bool(term.kernel.history or self.pins), soft=True, rough=True, tolerance=LOOSE)
             if term.chart is None:
                 if position is not None:
                     quick = term.kernel.shortcut(world)
@@ -155,9 +149,7 @@ class Target:
             scores.append(score)
             log_prior.append(prior.sum())
             found.append((free.flatten(), whole.flatten()))
-        other, whole = (
-            torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*found, strict=True)
-        )
+        other, whole = (torch.cat(parts) if len(parts) > 1 else parts[0] for parts in zip(*found, strict=True))
         return sum(log_prior, torch.zeros(())), pool.joined(scores), other, whole
 
     def _map(self, key: Any, body: Any, inputs: tuple[Any, ...], size: int, seed: int = 0) -> Any:
@@ -225,18 +217,14 @@ class Target:
         scores = torch.zeros(len(self.history), len(worlds), dtype=torch.float64, device=self.program.device)
         for group in self.groups:
             outcomes = group.outcomes(self.program.device)
-            scores[group.steps] = self.program.scores(
-                group.kernel, worlds, outcomes, Scoring(False, True, True, LOOSE)
-            )
+            scores[group.steps] = self.program.scores(group.kernel, worlds, outcomes, Scoring(False, True, True, LOOSE))
         return scores
 
     def summary_error(self, worlds: Worlds) -> float:
         """The spread over `worlds` of the difference between the summarised and the full log likelihood."""
         how, difference = Scoring(False, True, True, LOOSE), self.step_scores(worlds).sum(0)
         for term in self.terms:
-            difference = difference - term.counts @ self.program.scores(
-                term.kernel, worlds, term.outcomes, how
-            )
+            difference = difference - term.counts @ self.program.scores(term.kernel, worlds, term.outcomes, how)
         return float(difference.std().nan_to_num(math.inf)) if difference.min() > PENALTY / 2 else math.inf
 
 
@@ -245,7 +233,5 @@ def _carrying(
 ) -> tuple[torch.Tensor, ...]:
     assert term.chart is not None and term.plan is not None
     reader, zero = Reader(term.chart, position or None, centred), torch.zeros(())  # type: ignore[arg-type]
-    score = term.kernel.joint(
-        world, term.plan, outcome, how, lambda name, law: (reader.supply(name, law), zero)
-    )
+    score = term.kernel.joint(world, term.plan, outcome, how, lambda name, law: (reader.supply(name, law), zero))
     return score, sum(reader.log_prior, zero), *reader.found()

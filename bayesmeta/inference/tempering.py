@@ -59,9 +59,7 @@ def _rise(cloud: Cloud, beta: float) -> float:
     low, high = math.log(1e-60), math.log(1 - beta)
     for _ in range(12):
         middle = (low + high) / 2
-        low, high = (
-            (middle, high) if kept_share(island_weights(cloud, math.exp(middle))) >= goal else (low, middle)
-        )
+        low, high = (middle, high) if kept_share(island_weights(cloud, math.exp(middle))) >= goal else (low, middle)
     return math.exp(low)
 
 
@@ -71,9 +69,7 @@ def _resampled(cloud: Cloud, weights: torch.Tensor, seed: int) -> Cloud:
     return cloud.take((systematic(weights, each, seed) + starts).flatten())
 
 
-def _transported(
-    target: Target, cloud: Cloud, beta: float, further: float
-) -> tuple[Cloud, torch.Tensor] | None:
+def _transported(target: Target, cloud: Cloud, beta: float, further: float) -> tuple[Cloud, torch.Tensor] | None:
     """The cloud moved by one affine map to about where it belongs at `further`, and its exact weights there.
 
     Reweighting alone moves a cloud by about one deviation a stage, too slow for data far in the tail. None if
@@ -109,9 +105,7 @@ def anneal(target: Target, cloud: Cloud, tuning: Tuning, seed: int) -> tuple[Clo
     while beta < 1:
         stages += 1
         if stages > MAX_STAGES:
-            raise InferenceError(
-                f"SMC did not reach the posterior in {MAX_STAGES} stages. Check the data's scale."
-            )
+            raise InferenceError(f"SMC did not reach the posterior in {MAX_STAGES} stages. Check the data's scale.")
         rise, violating = _rise(cloud, beta), cloud.violating
         if violating.all():
             misses.append(float(cloud.gain.max() / PENALTY))

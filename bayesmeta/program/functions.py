@@ -24,9 +24,7 @@ class Functions:
         self.problem, self.prior, self.mapper, self.device = problem, prior, mapper, prior.device
         self._checked: set[Hashable] = set()
 
-    def _plain(
-        self, key: Hashable, who: str, body: Callable[[Guarded], Any], worlds: Worlds, breadth: int
-    ) -> Any:
+    def _plain(self, key: Hashable, who: str, body: Callable[[Guarded], Any], worlds: Worlds, breadth: int) -> Any:
         """Map a function that may not draw."""
         guarded = lambda theta: run(who, lambda: body(Guarded(theta)))
         with sandbox(0, self.device), torch.no_grad(), only_site_randomness(who, draws=False):
@@ -46,9 +44,7 @@ class Functions:
             if name == "utilities":
                 return _numbers("utilities(theta)", function(world.theta()), len(problem.decisions))
             values = [function(world.theta(), decision) for decision in decisions]
-            return torch.stack(
-                [_numbers((name, d), value) for d, value in zip(decisions, values, strict=True)]
-            )
+            return torch.stack([_numbers((name, d), value) for d, value in zip(decisions, values, strict=True)])
 
         table = self._plain(name, f"the {name}", body, worlds, len(decisions))
         if name == "utilities" and tuple(decisions) != problem.decisions:
@@ -65,9 +61,7 @@ class Functions:
     def apply(self, function: Callable[[Any], Any], worlds: Worlds) -> Any:
         """`function(theta)` in each world: a pytree of tensors with a leading dimension N."""
         body = lambda world: as_tensors("the target", function(world.theta()))
-        result = self._plain(
-            ("target", getattr(function, "__code__", id(function))), "the target", body, worlds, 1
-        )
+        result = self._plain(("target", getattr(function, "__code__", id(function))), "the target", body, worlds, 1)
         if any(leaf.isnan().any() for leaf in tree_leaves(result)):
             raise ModelError("The target is NaN in some worlds.")
         return result
@@ -81,9 +75,7 @@ class Functions:
         there = columns(self.apply(function, self.prior.nudged(few)))
         return bool(((here != there) & (here % 1 != 0)).any())
 
-    def target_classes(
-        self, function: Callable[[Any], Any], worlds: Worlds
-    ) -> tuple[list[Label], torch.Tensor]:
+    def target_classes(self, function: Callable[[Any], Any], worlds: Worlds) -> tuple[list[Label], torch.Tensor]:
         """The distinct values of a discrete `function(theta)`, sorted, and each world's position in them."""
         result = self.apply(function, worlds)
         values = columns(result)
@@ -93,9 +85,7 @@ class Functions:
                 "`torch.bucketize(theta, edges)`."
             )
         distinct, classes = distinct_rows(rounded(values))
-        first = classes.new_zeros(len(distinct)).scatter(
-            0, classes, torch.arange(len(worlds), device=self.device)
-        )
+        first = classes.new_zeros(len(distinct)).scatter(0, classes, torch.arange(len(worlds), device=self.device))
         chosen = tree_map(
             lambda leaf: (rounded(leaf[first]) if leaf.is_floating_point() else leaf[first]).cpu(), result
         )
@@ -118,9 +108,7 @@ def _numbers(who: Any, value: Any, count: int | None = None) -> torch.Tensor:
     tensor = as_tensors(who, value)
     if isinstance(tensor, list | tuple) and tensor and all(getattr(t, "shape", None) == () for t in tensor):
         tensor = torch.stack([item.double() for item in tensor])
-    if not isinstance(tensor, torch.Tensor) or (
-        tensor.numel() != 1 if count is None else tensor.shape != shape
-    ):
+    if not isinstance(tensor, torch.Tensor) or (tensor.numel() != 1 if count is None else tensor.shape != shape):
         wanted = "one number" if count is None else f"one number for each of the {count} decisions"
         raise ModelError(f"{who} must return {wanted}, not shape {tuple(getattr(tensor, 'shape', ()))}.")
     return tensor.double().reshape(shape)

@@ -95,8 +95,7 @@ class Kernel:
                 )
             self.layout = Layout(
                 tuple(
-                    Part(p.name, p.shape, torch.promote_types(p.dtype, found[p.name].dtype))
-                    for p in self.layout.parts
+                    Part(p.name, p.shape, torch.promote_types(p.dtype, found[p.name].dtype)) for p in self.layout.parts
                 )
             )
         return [tensors[part.name] for part in self.layout.parts]
@@ -209,10 +208,7 @@ class Kernel:
         if not plan.integrated:
             return one_pass(0)[0]
         combinations = math.log(math.prod(map(len, plan.summed.values())))
-        return (
-            noise.integrate(self.who, plan.integrated, one_pass, plan.one_dimensional, how.rough)
-            + combinations
-        )
+        return noise.integrate(self.who, plan.integrated, one_pass, plan.one_dimensional, how.rough) + combinations
 
     def _possible(
         self, world: Guarded, name: str, values: torch.Tensor, fixed: dict[str, torch.Tensor], plan: Plan
@@ -253,9 +249,7 @@ class Kernel:
         scores, weight = over_rows(joint, (outcomes,), len(outcomes), self.who)
         return scores, weight[0]
 
-    def joint(
-        self, world: Guarded, plan: Plan, outcome: torch.Tensor, how: Scoring, private: Any
-    ) -> torch.Tensor:
+    def joint(self, world: Guarded, plan: Plan, outcome: torch.Tensor, how: Scoring, private: Any) -> torch.Tensor:
         """The log density of `outcome`, plus the scores that `private(name, law)` gives with its values.
 
         `outcome` may be many `[M, width]` if only the last site, or none, is returned.
@@ -265,9 +259,7 @@ class Kernel:
         def supply(name: str, law: Any) -> torch.Tensor:
             nonlocal total
             if name not in plan.laws:
-                raise ModelError(
-                    f"{self.who} reaches site {name!r} only for some values of a continuous draw."
-                )
+                raise ModelError(f"{self.who} reaches site {name!r} only for some values of a continuous draw.")
             if how.strict:
                 check_parameters(self.who, name, law, total > (NEGLIGIBLE if plan.integrated else -math.inf))
             if name in plan.returned:
@@ -301,8 +293,7 @@ class Kernel:
         if plan.fork is not None:
             name, values = plan.fork
             paths = [
-                self.table(world, limit, held | {name: v})
-                for v in self._possible(world, name, values, held, plan)
+                self.table(world, limit, held | {name: v}) for v in self._possible(world, name, values, held, plan)
             ]
             return torch.cat([outcomes for outcomes, _ in paths]), torch.cat([scores for _, scores in paths])
         factors = plan.summed | {name: _listed(plan.laws[name], limit) for name in plan.returned}
@@ -351,9 +342,7 @@ def close(values: torch.Tensor, outcomes: torch.Tensor, tolerance: tuple[float, 
     return (gap <= tolerance[0] * outcomes.abs() + tolerance[1]) & ~(whole & (gap >= 0.5))
 
 
-def matching(
-    who: str, values: torch.Tensor, outcomes: torch.Tensor, how: Scoring, matters: Any = True
-) -> torch.Tensor:
+def matching(who: str, values: torch.Tensor, outcomes: torch.Tensor, how: Scoring, matters: Any = True) -> torch.Tensor:
     """The log likelihood of an exact reveal: 0 where `outcomes` are the computed `values`."""
     values = values.detach()
     if how.strict and unwrapped(~values.isfinite() & matters).any():

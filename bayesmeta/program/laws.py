@@ -74,13 +74,14 @@ def is_plain_transform(law: Any) -> bool:
     return type(law).log_prob is td.TransformedDistribution.log_prob
 
 
-def parameters(holder: Any) -> Iterator[torch.Tensor]:
+def parameters(holder: Any, within: tuple[int, ...] = ()) -> Iterator[torch.Tensor]:
     """Every number that a distribution holds, in those it is built from too."""
     if isinstance(holder, torch.Tensor | float):
         yield torch.as_tensor(holder)
     elif isinstance(holder, td.Distribution | td.Transform | list):
         for part in holder if isinstance(holder, list) else vars(holder).values():
-            yield from parameters(part)
+            if id(part) not in within:  # a transform and its inverse hold each other
+                yield from parameters(part, (*within, id(holder)))
 
 
 class _OutOfPlace(TorchFunctionMode):
@@ -233,19 +234,10 @@ def _unchecked(law: Any, value: torch.Tensor, soft: bool) -> torch.Tensor:
     if is_plain_transform(law):
         transform = td.ComposeTransform(law.transforms)
         if law.base_dist.support.is_discrete:
-            raise ModelError(
-                "A transformed discrete distribution has no density. Transform the draw instead."
-            )
+            raise ModelError("A transformed discrete distribution has no density. Transform the draw instead.")
         source, events = transform.inv(value), len(law.event_shape)
-        stretch = sum_last(
-            transform.log_abs_det_jacobian(source, value), events - transform.codomain.event_dim
-        )
-        extra = (
-            events
-            + transform.domain.event_dim
-            - transform.codomain.event_dim
-            - len(law.base_dist.event_shape)
-        )
+        stretch = sum_last(transform.log_abs_det_jacobian(source, value), events - transform.codomain.event_dim)
+        extra = events + transform.domain.event_dim - transform.codomain.event_dim - len(law.base_dist.event_shape)
         return sum_last(log_density(law.base_dist, source, soft), extra) - stretch
     return law.log_prob(value)
 
@@ -288,11 +280,7 @@ def check_parameters(who: str, site: str, law: Any, matters: Any = True) -> None
             invalid = invalid.reshape(invalid.shape + (1,) * (value.dim() - invalid.dim()))
             found = unwrapped(torch.where(invalid, value.detach().double(), -math.inf)).max()
             if not isinstance(required, str):
-                required = (
-                    "above 0"
-                    if required is constraints.positive
-                    else f"in {type(required).__name__.strip('_')}"
-                )
+                required = "above 0" if required is constraints.positive else f"in {type(required).__name__.strip('_')}"
             raise ModelError(
                 f"In {who}, site {site!r} has {type(core(law)).__name__} {name} = {float(found):.6g} in some "
                 f"worlds, but it must be {required}. Keep it in range for every Θ that the prior allows."

@@ -80,9 +80,7 @@ class Lineage(TorchFunctionMode):
     def _sites(self, values: Any) -> frozenset[str]:
         leaves = tree_leaves(values)
         with torch._C.DisableTorchFunction():
-            leaves += [
-                leaf._base for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf._base is not None
-            ]
+            leaves += [leaf._base for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf._base is not None]
         return frozenset().union(*(self._origins[id(v)].sites for v in leaves if id(v) in self._origins))
 
     def _elements(self, value: Any) -> torch.Tensor:
@@ -97,9 +95,7 @@ class Lineage(TorchFunctionMode):
             return True
         laws = [self.laws[site] for site in sites]
         if getattr(result, "dtype", None) is torch.bool:
-            return all(
-                is_discrete(law) and isinstance(bounds(law)[1], int) and bounds(law)[1] == 1 for law in laws
-            )
+            return all(is_discrete(law) and isinstance(bounds(law)[1], int) and bounds(law)[1] == 1 for law in laws)
         return all(map(is_discrete, laws))
 
     def _moved(self, func: Any, args: Any, kwargs: Any, result: Any, sites: frozenset[str]) -> Any:

@@ -8,9 +8,7 @@ from .kernel import Kernel
 from .rows import distinct_rows, rounded
 
 
-def merged(
-    kernel: Kernel, pieces: list[Piece], size: int, limit: int
-) -> tuple[torch.Tensor, torch.Tensor] | None:
+def merged(kernel: Kernel, pieces: list[Piece], size: int, limit: int) -> tuple[torch.Tensor, torch.Tensor] | None:
     """One table from groups of worlds that each list their outcomes `[n, G, width]` and log probabilities."""
     lists, probs = [], [scores.exp() for _, (_, scores) in pieces]
     if not all(part.isfinite().all() for part in probs):
@@ -21,9 +19,7 @@ def merged(
         else:  # an impossible combination of draws may compute anything
             likeliest = outcomes[torch.arange(len(outcomes), device=outcomes.device), chances.argmax(1)]
             lists.append(
-                torch.where(chances[..., None] > 0, outcomes, likeliest[:, None])
-                if kernel.computed
-                else outcomes
+                torch.where(chances[..., None] > 0, outcomes, likeliest[:, None]) if kernel.computed else outcomes
             )
     listed = torch.cat([outcomes.flatten(0, 1) for outcomes in lists])
     if not listed.isfinite().all():

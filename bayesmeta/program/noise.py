@@ -76,9 +76,7 @@ def integrate(
             work = max(work, effort[1 if passes < MAX_PASSES else 2][0])
         if not error > max(accepted for spent, accepted in effort if work >= spent):
             return after
-        if rough and (
-            error < 1e-2 or work > (MAX_WORK if quadrature else ROUGH_WORK) or passes >= MAX_PASSES
-        ):
+        if rough and (error < 1e-2 or work > (MAX_WORK if quadrature else ROUGH_WORK) or passes >= MAX_PASSES):
             return after
         if passes >= MAX_PASSES or work > MAX_WORK:
             raise ModelError(

@@ -54,9 +54,7 @@ class Plan:
         return len(laws) == 1 and shape_of(laws[0]).numel() == 1 and not is_discrete(laws[0])
 
 
-def find_plan(
-    who: str, kernel: Callable[[Supply], list[torch.Tensor]], fixed: dict[str, torch.Tensor]
-) -> Plan:
+def find_plan(who: str, kernel: Callable[[Supply], list[torch.Tensor]], fixed: dict[str, torch.Tensor]) -> Plan:
     """The plan of `kernel` in one world, with the sites in `fixed` held at those values."""
     lineage = Lineage(fixed, _POSITIONS[0])
     outcome = lineage.trace(kernel)
@@ -81,9 +79,7 @@ def find_plan(
     needed = set().union(*(part.sites for part in mixed), lineage.escaped if mixed else ())
     summed: dict[str, torch.Tensor] = {}
     integrated, combinations = [], 1
-    for name in sorted(
-        (name for name in lineage.offsets if name not in returned), key=lambda n: n not in needed
-    ):
+    for name in sorted((name for name in lineage.offsets if name not in returned), key=lambda n: n not in needed):
         limit = MAX_SUMMED if name in needed else MAX_SUMMED_IF_OPTIONAL
         values = None if lineage.bounded_by[name] else choices(laws[name], limit // combinations)
         if values is not None:
@@ -97,9 +93,7 @@ def find_plan(
     last = next(reversed(laws), None)
     only_last = list(returned) == [last] and not computed
     bounds_vary = any(lineage.bounded_by[name] for name in returned)
-    return Plan(
-        laws, None, returned, summed, tuple(integrated), computed, last if only_last else None, bounds_vary
-    )
+    return Plan(laws, None, returned, summed, tuple(integrated), computed, last if only_last else None, bounds_vary)
 
 
 def _numbers(lineage: Lineage, name: str) -> range:

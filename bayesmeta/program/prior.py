@@ -112,17 +112,13 @@ class Prior:
             values: dict[str, torch.Tensor] = {}
 
             def supply(name: str, law: Any) -> torch.Tensor:
-                value = (
-                    quantile(law, levels[0][spans[name]].reshape(shape_of(law))) if name in spans else None
-                )
+                value = quantile(law, levels[0][spans[name]].reshape(shape_of(law))) if name in spans else None
                 values[name] = draw(law) if value is None else value
                 return values[name]
 
             return values, self.run(supply, weigh=False, strict=True)[0]
 
-        inputs = (
-            (even_uniforms(groups, size // groups, width, seed).to(self.device),) if groups and spans else ()
-        )
+        inputs = (even_uniforms(groups, size // groups, width, seed).to(self.device),) if groups and spans else ()
         sites, theta = self._map("sample", body, inputs, size, seed)
         if any(leaf.isnan().any() for leaf in tree_leaves(theta)):
             raise ModelError("The prior returns NaN in some worlds.")

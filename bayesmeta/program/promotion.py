@@ -109,9 +109,7 @@ def semidefinite_cholesky(matrix: torch.Tensor) -> torch.Tensor:
     values, vectors = torch.linalg.eigh(matrix / scale[..., None] / scale[..., None, :])
     if (values[..., 0] < -INDEFINITE * values[..., -1].abs()).any():
         lowest = float(torch.linalg.eigvalsh(matrix).min())
-        raise ModelError(
-            f"A covariance matrix is not positive semi-definite: it has eigenvalue {lowest:.3g}."
-        )
+        raise ModelError(f"A covariance matrix is not positive semi-definite: it has eigenvalue {lowest:.3g}.")
     values = torch.where(values > 1e-14 * values[..., -1:], values, 0.0)
     root = (scale[..., None] * vectors * values.sqrt()[..., None, :]).flip(-1)
     upper = torch.linalg.qr(root.mT, mode="r").R

@@ -13,9 +13,7 @@ def distinct_rows(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         values, codes = column.unique(return_inverse=True)
         groups = (groups * len(values) + codes).unique(return_inverse=True)[1] if number else codes
     positions = torch.arange(len(rows), device=rows.device)
-    first = groups.new_zeros(int(groups.max()) + 1).scatter_reduce(
-        0, groups, positions, "amin", include_self=False
-    )
+    first = groups.new_zeros(int(groups.max()) + 1).scatter_reduce(0, groups, positions, "amin", include_self=False)
     return rows[first], groups
 
 

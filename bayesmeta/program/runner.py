@@ -129,9 +129,7 @@ class Program:
             rows = everything = torch.arange(len(worlds), device=self.device)
             for step, (computation, outcome) in enumerate(kernel.history):
                 earlier = self.kernel(computation, kernel.history[:step])
-                scores = self.scores(
-                    earlier, worlds.take(rows), self.flatten(earlier, [outcome]), Scoring(rough=True)
-                )
+                scores = self.scores(earlier, worlds.take(rows), self.flatten(earlier, [outcome]), Scoring(rough=True))
                 rows = rows[scores[0] > -math.inf]
                 if not len(rows):
                     raise
@@ -187,16 +185,12 @@ class Program:
             )
         scores = self._over(kernel, "score", body, worlds, breadth, how.seed).T
         if how.strict and not (scores < math.inf).all():
-            raise ModelError(
-                f"{kernel.who} gives an outcome a likelihood that is NaN or infinite in some worlds."
-            )
+            raise ModelError(f"{kernel.who} gives an outcome a likelihood that is NaN or infinite in some worlds.")
         if kernel.computed and how.tolerance != LOOSE:
             unmatched = (scores == -math.inf).all(1)  # these may have been rounded to float32 on the way
             if unmatched.any():
                 scores = scores.clone()
-                scores[unmatched] = self.scores(
-                    kernel, worlds, outcomes[unmatched], replace(how, tolerance=LOOSE)
-                )
+                scores[unmatched] = self.scores(kernel, worlds, outcomes[unmatched], replace(how, tolerance=LOOSE))
         return scores
 
     def revealed(self, computation: Label, history: History) -> torch.Tensor:
@@ -205,9 +199,7 @@ class Program:
         if kernel.continuous is None:
             moved = torch.zeros(kernel.layout.width, dtype=torch.bool, device=self.device)
             if kernel.computed and not self.prior.discrete:
-                here, there = (
-                    self.noiseless(kernel, w) for w in (self.prior.reference, self.prior.nudged_reference)
-                )
+                here, there = (self.noiseless(kernel, w) for w in (self.prior.reference, self.prior.nudged_reference))
                 moved = (here != there).any(0)
                 moved[sorted(kernel.densities or ())] = False
                 moved &= (here % 1 != 0).any(0)

@@ -37,10 +37,7 @@ def sampled_information(
 
     def measure(population: Population, some: Sequence[Label], seed: int) -> dict[Hashable, Replicated]:
         gauge = _Gauge(program, population, history, target, deep=len(some) <= DEEP_FITS)
-        return {
-            computation: gauge.gain(computation, derive(seed, number))
-            for number, computation in enumerate(some)
-        }
+        return {computation: gauge.gain(computation, derive(seed, number)) for number, computation in enumerate(some)}
 
     if not computations:
         return {}
@@ -84,9 +81,7 @@ class _Gauge:
         if table is not None:
             return costlier(self._from_table(table, kernel, seed), kernel)
         if self.classes is not None:
-            found = value_of_outcome(
-                self._payoffs(one_hot(self.classes, self.count)), computation, seed, self.deep
-            )
+            found = value_of_outcome(self._payoffs(one_hot(self.classes, self.count)), computation, seed, self.deep)
             return replace(found, width=found.width + self.count)
         shown = program.simulate(population.worlds, computation, history, seed)
         if self.values is None:
@@ -94,9 +89,7 @@ class _Gauge:
                 return Replicated(shown.new_tensor([math.inf]), exact=True)
             if not kernel.draws:  # the entropy of a discrete reveal with too many values for a table
                 distinct, cells = distinct_rows(rounded(shown))
-                chances = self.sums.combined(
-                    self.sums.by_cell(cells, len(distinct), torch.ones_like(shown[:, :1]))
-                )
+                chances = self.sums.combined(self.sums.by_cell(cells, len(distinct), torch.ones_like(shown[:, :1])))
                 return Replicated(entr(chances).sum((1, 2)), self.floor, population.exact, 4)
             if population.exact or not kernel.sampled:
                 found, enough = nested_information(program, population, computation, history, seed)
@@ -108,9 +101,7 @@ class _Gauge:
             values = columns(population.worlds.theta) if self.values is None else self.values
             return neighbours.mutual_information(population, shown[rows], values[rows], seed)
         own = [
-            program.log_likelihood(
-                population.worlds.take(some), computation, history, shown[some], rough=True
-            ).diag()
+            program.log_likelihood(population.worlds.take(some), computation, history, shown[some], rough=True).diag()
             for some in rows.split(256)
         ]
         return neighbours.information_from_entropy(population, shown[rows], torch.cat(own), seed)
@@ -126,12 +117,8 @@ class _Gauge:
         bias = 0.0
         if self.classes is None and kernel.sampled:
             # Rows that were estimated by sampling look too certain, and the mean of two half as much so.
-            scores = self.program.scores(
-                kernel, self.population.worlds, table.outcomes, Scoring(rough=True, seed=1)
-            )
-            again = (
-                (scores.T + (0.0 if table.widths is None else table.widths.log())).softmax(1).nan_to_num_()
-            )
+            scores = self.program.scores(kernel, self.population.worlds, table.outcomes, Scoring(rough=True, seed=1))
+            again = (scores.T + (0.0 if table.widths is None else table.widths.log())).softmax(1).nan_to_num_()
             both, each = entropy((probs + again) / 2), (entropy(probs) + entropy(again)) / 2
             noise, bias = 2 * both - each, float((both - each)[0].sum())
         elif self.classes is None:
@@ -141,7 +128,5 @@ class _Gauge:
             noise = -torch.xlogy(joint, joint / joint.sum(2, True).clamp_min(1e-300)).sum(1)
         parts = entr(marginal) - noise
         gains = parts.sum(1)
-        found = Replicated(gains * (gains.abs() > 1e-14), self.floor, exact, 2 * probs.shape[1]).widened(
-            bias / 2
-        )
+        found = Replicated(gains * (gains.abs() > 1e-14), self.floor, exact, 2 * probs.shape[1]).widened(bias / 2)
         return found if table.exact else by_quadrature(found, table, parts[0])

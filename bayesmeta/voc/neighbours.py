@@ -62,9 +62,7 @@ def information_from_entropy(
     size, dims = points.shape
     radii = KDTree(points).query(points, [count + 1 for count in NEIGHBOURS], p=np.inf)[0]
     rest = (own + stretch).cpu().numpy() + digamma(size)
-    return _replicated(
-        population, lambda k: dims * np.log(2 * radii[:, NEIGHBOURS.index(k)]) - digamma(k) + rest
-    )
+    return _replicated(population, lambda k: dims * np.log(2 * radii[:, NEIGHBOURS.index(k)]) - digamma(k) + rest)
 
 
 def _normal_scores(values: torch.Tensor) -> torch.Tensor:
@@ -80,9 +78,7 @@ def _canonical(a: torch.Tensor, b: torch.Tensor) -> list[tuple[torch.Tensor, tor
     left, correlations, right = torch.linalg.svd(bases[0].T @ bases[1], full_matrices=False)
     chance = (math.sqrt(a.shape[1]) + math.sqrt(b.shape[1]) + 2) / math.sqrt(len(a))
     kept = max(1, int((correlations > chance).sum()))
-    return list(
-        zip((bases[0] @ left[:, :kept]).split(1, 1), (bases[1] @ right[:kept].T).split(1, 1), strict=True)
-    )
+    return list(zip((bases[0] @ left[:, :kept]).split(1, 1), (bases[1] @ right[:kept].T).split(1, 1), strict=True))
 
 
 def mutual_information(population: Population, a: torch.Tensor, b: torch.Tensor, seed: int) -> Replicated:
@@ -93,9 +89,7 @@ def mutual_information(population: Population, a: torch.Tensor, b: torch.Tensor,
     from scipy.spatial import KDTree
     from scipy.special import digamma
 
-    a, b = (
-        _dithered(side[:, standardised(side).any(0)], seed + number) for number, side in enumerate((a, b))
-    )
+    a, b = (_dithered(side[:, standardised(side).any(0)], seed + number) for number, side in enumerate((a, b)))
     if not a.shape[1] or not b.shape[1]:
         return Replicated(a.new_zeros(1), 1 / len(a))
     pairs = [(a, b)]
@@ -113,9 +107,7 @@ def mutual_information(population: Population, a: torch.Tensor, b: torch.Tensor,
         total = np.zeros(len(a))
         for radii, sides in trees:
             reach = radii[:, NEIGHBOURS.index(count)]
-            within = [
-                tree.query_ball_point(side, reach, p=np.inf, return_length=True) for tree, side in sides
-            ]
+            within = [tree.query_ball_point(side, reach, p=np.inf, return_length=True) for tree, side in sides]
             total += digamma(count) + digamma(len(a)) - digamma(within[0]) - digamma(within[1])
         return total
 

@@ -43,15 +43,11 @@ def _blocks(
     worlds, weights, size = population.worlds, population.weights, len(population.worlds)
     device = weights.device
     if population.exact:
-        count = max(64, min(8192, EXACT_ENTRIES // size)) // (
-            16 if program.loops_in(computation, history) else 1
-        )
+        count = max(64, min(8192, EXACT_ENTRIES // size)) // (16 if program.loops_in(computation, history) else 1)
         for island in range(ISLANDS):
             sources = worlds.take(systematic(weights, count, derive(seed, island)))
             outcomes = program.simulate(sources, computation, history, derive(seed, island, "outcomes"))
-            yield _Block(
-                slice(None), outcomes, program.log_likelihood(worlds, computation, history, outcomes)
-            )
+            yield _Block(slice(None), outcomes, program.log_likelihood(worlds, computation, history, outcomes))
         return
     shown = program.simulate(worlds, computation, history, seed)
     # Spreading the outcomes evenly over a cheap guess at their worth removes most of their noise.
@@ -106,9 +102,7 @@ def nested_value(payoffs: Payoffs, computation: Label, seed: int) -> tuple[Repli
             if part == slice(None):
                 effective.append(1 / shares.square().sum(1))
             shares = shares.nan_to_num_(1 / shares.shape[1])
-            found.append(
-                float(best_value(shares @ table[block.rows][part] + barred, payoffs.logarithmic).mean())
-            )
+            found.append(float(best_value(shares @ table[block.rows][part] + barred, payoffs.logarithmic).mean()))
         values.append(found)
     after, bias, enough = _summary(population, values, effective)
     floor = payoffs.floor or float(payoffs.table.abs().max()) / sum(map(len, effective))

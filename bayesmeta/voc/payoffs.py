@@ -36,9 +36,7 @@ class Payoffs:
         self.table = stakes.table
         self._columns = dict(zip(stakes.labels, stakes.table.unbind(1), strict=True))
         if not self.logarithmic:
-            self._leader = stakes.table[
-                :, (population.weights @ (stakes.table - stakes.table[:, :1])).argmax(), None
-            ]
+            self._leader = stakes.table[:, (population.weights @ (stakes.table - stakes.table[:, :1])).argmax(), None]
             self.table = stakes.table - self._leader
         self.before = best_value(self.sums.mean(self.table), self.logarithmic)
 
@@ -60,32 +58,21 @@ class Payoffs:
         spreads = self.table.std(0)
         return float(spreads[spreads > 0].min()) / len(regrets) if spreads.any() else 0.0
 
-    def after(
-        self, computation: Label | None, outcomes: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor | float]:
+    def after(self, computation: Label | None, outcomes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | float]:
         """The table `[N, D]` of decisions open after any of `outcomes`, and `[Y, D]` with -inf where shut."""
         if computation is None or not self.changing:
             return self.table, 0.0
         layout, problem = self.program.layout(computation, self.history), self.program.problem
-        offered = [
-            problem.decisions_at(self.history.then(computation, layout.restore(y))) for y in outcomes.cpu()
-        ]
-        places = {
-            decision: place
-            for place, decision in enumerate(dict.fromkeys(d for some in offered for d in some))
-        }
+        offered = [problem.decisions_at(self.history.then(computation, layout.restore(y))) for y in outcomes.cpu()]
+        places = {decision: place for place, decision in enumerate(dict.fromkeys(d for some in offered for d in some))}
         if new := [decision for decision in places if decision not in self._columns]:
-            self._columns |= zip(
-                new, self.program.utilities(self.population.worlds, new).unbind(1), strict=True
-            )
+            self._columns |= zip(new, self.program.utilities(self.population.worlds, new).unbind(1), strict=True)
         barred = self.table.new_full((len(outcomes), len(places)), -math.inf)
         for row, some in enumerate(offered):
             barred[row, [places[decision] for decision in some]] = 0.0
         return torch.stack([self._columns[decision] for decision in places], 1) - self._leader, barred
 
-    def _gain(
-        self, sums: torch.Tensor, barred: torch.Tensor | float = 0.0
-    ) -> tuple[Replicated, torch.Tensor]:
+    def _gain(self, sums: torch.Tensor, barred: torch.Tensor | float = 0.0) -> tuple[Replicated, torch.Tensor]:
         """The value of seeing an outcome from its sums `[islands, Y, D]`, and each outcome's part in it."""
         parts = best_value(self.sums.combined(sums) + barred, self.logarithmic)
         values = parts.sum(1) - self.before
@@ -114,9 +101,7 @@ class Payoffs:
         if not crowded and not (self.changing and computation is not None):
             return self.of_continuous(values, seed)
         table, barred = self.after(computation, distinct)
-        return replace(
-            self._gain(self.sums.by_cell(cells, len(distinct), table), barred)[0], width=2 + table.shape[1]
-        )
+        return replace(self._gain(self.sums.by_cell(cells, len(distinct), table), barred)[0], width=2 + table.shape[1])
 
     def of_everything(self) -> Replicated:
         """The value of learning the world."""
@@ -132,9 +117,7 @@ class Payoffs:
         deep &= size >= REGRESSION_WORLDS // 4
         honest, own = cross_fitted(values, self.table, weights, derive(seed, "regression"), deep)
         if self.logarithmic:
-            return replace(
-                self._of_cells(honest @ principal(honest, 4)), width=width, least=REGRESSION_WORLDS
-            )
+            return replace(self._of_cells(honest @ principal(honest, 4)), width=width, least=REGRESSION_WORLDS)
         # Choose with one half's fit and score on the other half. The two fits' disagreement shows what the
         # choice loses to their noise.
         choices, both = honest.argmax(1, True), (honest + own) / 2
@@ -144,9 +127,7 @@ class Payoffs:
 
     def _of_cells(self, points: torch.Tensor) -> Replicated:
         """The value of learning which box `points` lie in, with as fine boxes as gives the least error."""
-        partition = Cells(
-            points[:: max(1, len(points) // 2**15)], min(2048, max(4, len(points) // WORLDS_PER_CELL))
-        )
+        partition = Cells(points[:: max(1, len(points) // 2**15)], min(2048, max(4, len(points) // WORLDS_PER_CELL)))
         sums = self.sums.by_cell(partition(points), 2 ** len(partition.cuts), self.table)
         levels = [self._gain(sums)[0]]
         while sums.shape[1] > 1:
@@ -172,6 +153,4 @@ def by_quadrature(found: Replicated, kernel: KernelTable, parts: torch.Tensor) -
     squares = widths**2 - float((nodes % 1 == 0).all())  # consecutive counts leave nothing out
     bends = ((parts / widths).diff() / nodes.diff()).diff().abs() * squares[1:-1] / 12
     missed = max(kernel.defect / 2, 1e-6) * abs(float(found.values[0]))
-    return replace(found, exact=False).widened(
-        math.hypot(0.7 * max(bends.tolist(), default=0.0), missed, 1e-14)
-    )
+    return replace(found, exact=False).widened(math.hypot(0.7 * max(bends.tolist(), default=0.0), missed, 1e-14))

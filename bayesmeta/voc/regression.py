@@ -52,9 +52,7 @@ def _splines(inputs: torch.Tensor, outputs: torch.Tensor, weights: torch.Tensor)
     width = 1 + dims * (1 + count) + len(first)
     grams, moments = inputs.new_zeros(2, width, width), inputs.new_zeros(2, width, outputs.shape[1])
     for half, rows in enumerate((slice(size // 2), slice(size // 2, None))):
-        for some, wanted, mass in zip(
-            *(part[rows].split(ROWS) for part in (inputs, outputs, weights)), strict=True
-        ):
+        for some, wanted, mass in zip(*(part[rows].split(ROWS) for part in (inputs, outputs, weights)), strict=True):
             basis = features(some)
             weighted = (basis * mass[:, None]).T
             grams[half] += weighted @ basis
@@ -85,8 +83,7 @@ def _network(
     sizes = (shown.shape[-1], HIDDEN, HIDDEN, wanted.shape[-1])
     with torch.inference_mode(False), torch.enable_grad():
         layers = [
-            torch.randn(2, fan_in + 1, fan_out, generator=stream, dtype=torch.float32, device=device)
-            / fan_in**0.5
+            torch.randn(2, fan_in + 1, fan_out, generator=stream, dtype=torch.float32, device=device) / fan_in**0.5
             for fan_in, fan_out in zip(sizes, sizes[1:], strict=False)
         ]
         layers[-1].zero_()
@@ -105,12 +102,8 @@ def _network(
             rows = torch.randint(half, (2, BATCH), generator=stream, device=device) + half * both
             loss = (predict(shown[both, rows]) - wanted[both, rows]).square().mean()
             rate = 0.012 * min((step + 1) / 50, 1 - step / STEPS)
-            for layer, slope, (mean, square) in zip(
-                layers, torch.autograd.grad(loss, layers), moments, strict=True
-            ):
-                layer.data.addcdiv_(
-                    mean.lerp_(slope, 0.1), square.lerp_(slope**2, 0.02).sqrt() + 1e-10, value=-rate
-                )
+            for layer, slope, (mean, square) in zip(layers, torch.autograd.grad(loss, layers), moments, strict=True):
+                layer.data.addcdiv_(mean.lerp_(slope, 0.1), square.lerp_(slope**2, 0.02).sqrt() + 1e-10, value=-rate)
     with torch.no_grad():
         learned = torch.cat([predict(some) for some in shown.split(ROWS, 1)], 1).double() * scale
     held_out = weights[:, None] * ((torch.arange(size, device=device) < half) == both.bool())[..., None]

@@ -62,13 +62,9 @@ class Replicator:
     def by_cell(self, cells: torch.Tensor, count: int, table: torch.Tensor) -> torch.Tensor:
         """`joint`, for an outcome that is the integer `cells [N]`."""
         islands = len(self.weights)
-        places = (
-            self.by_island(cells) + count * torch.arange(islands, device=cells.device)[:, None]
-        ).flatten()
+        places = (self.by_island(cells) + count * torch.arange(islands, device=cells.device)[:, None]).flatten()
         sums = table.new_zeros(islands * count, table.shape[1])
-        return sums.index_add_(0, places, self.population.weights[:, None] * table).unflatten(
-            0, (islands, count)
-        )
+        return sums.index_add_(0, places, self.population.weights[:, None] * table).unflatten(0, (islands, count))
 
 
 @dataclass(frozen=True)
@@ -102,9 +98,7 @@ class Replicated:
         bias = sum(halves) / len(halves) - whole if halves else 0.0
         variance = sum((half - whole - bias) ** 2 for half in halves) / max(len(halves), 1)
         value = whole - bias
-        return Estimate(
-            value if self.signed else max(value, 0.0), math.sqrt(variance + bias**2 + self.slack**2)
-        )
+        return Estimate(value if self.signed else max(value, 0.0), math.sqrt(variance + bias**2 + self.slack**2))
 
 
 Measure = Callable[[Population, Sequence[Hashable], int], dict[Hashable, Replicated]]
@@ -157,16 +151,12 @@ def refined(
         )
         if min(limits) < (1.5 if stage == 1 else 3) * size:
             break
-        population = posterior.population(
-            int(min(limits)) // 1024 * 1024 or 1024, derive(seed, "more", stage)
-        )
+        population = posterior.population(int(min(limits)) // 1024 * 1024 or 1024, derive(seed, "more", stage))
         found |= measure(population, list(again), derive(seed, stage))
     return found
 
 
-def chosen_fairly(
-    found: Mapping[Hashable, Replicated], costs: Mapping[Hashable, float]
-) -> dict[Hashable, Estimate]:
+def chosen_fairly(found: Mapping[Hashable, Replicated], costs: Mapping[Hashable, float]) -> dict[Hashable, Estimate]:
     """The estimates, where the highest of each cost also covers its luck in being picked from near equals."""
     estimates = {key: result.estimate for key, result in found.items()}
     rivals: dict[float, list[Hashable]] = {}

@@ -99,9 +99,7 @@ def sampled_myopic(
     def measure(population: Population, some: Sequence[Label], seed: int) -> dict[Hashable, Replicated]:
         payoffs, deep = _payoffs(program, population, history), len(some) <= DEEP_FITS
         found = {c: value_of_outcome(payoffs, c, derive(seed, number), deep) for number, c in enumerate(some)}
-        return {
-            c: replace(result, width=max(result.width, payoffs.table.shape[1])) for c, result in found.items()
-        }
+        return {c: replace(result, width=max(result.width, payoffs.table.shape[1])) for c, result in found.items()}
 
     if not computations:
         return {}
