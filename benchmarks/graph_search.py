@@ -29,7 +29,7 @@ from scipy.special import ndtr
 from bayesmeta import Budget, Certificate, Price, search
 
 SHARES = {"10%": 0.1, "25%": 0.25, "50%": 0.5}
-TILE_BUDGETS = (1000, 3000, 10_000, 30_000, 100_000)
+TILE_BUDGETS = (1000, 3000, 10_000, 30_000)
 PUBLISHED_PRECISION = 1e-5  # most files give six significant digits
 
 
@@ -117,11 +117,11 @@ def grids(arguments):
 def tiles(arguments):
     with open(arguments.data / "korf100.csv", newline="") as file:
         rows = [row for row in csv.DictReader(file) if int(row["id"]) % 2 == 0]
-    budgets, instances = {f"{budget:,}": budget for budget in TILE_BUDGETS}, []
+    budgets, instances = {f"{budget:,}": budget for budget in arguments.budgets}, []
     for row in spread(rows, arguments.scenarios):
         task, optimum = search.sliding_tiles(map(int, row["tiles"].split())), int(row["optimal_length"])
         instances.append(Instance("fifteen", task, optimum, budgets, optimum))
-    compare(instances, (2, 2.5, 3, 4))
+    compare(instances, (2.5, 3, 4))
 
 
 def terrain_tasks(count):
@@ -168,9 +168,7 @@ def certificates(arguments):
         chosen, right = spread(scenarios, arguments.scenarios), 0
         for row in chosen:
             result = certify(grid.task(row.start, row.goal))
-            if result.certified and math.isclose(
-                result.path_cost, row.optimal_length, rel_tol=PUBLISHED_PRECISION
-            ):
+            if result.certified and math.isclose(result.path_cost, row.optimal_length, rel_tol=PUBLISHED_PRECISION):
                 right += 1
             else:
                 print(f"  {row} gave {result}")
@@ -226,6 +224,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path, nargs="?", default=Path())
     parser.add_argument("--maps", nargs="+", help="only these maps, named without .map")
     parser.add_argument("--scenarios", type=int, help="how many a map, spread evenly over the lengths")
+    parser.add_argument("--budgets", type=int, nargs="+", default=TILE_BUDGETS, help="for tiles")
     parser.add_argument("--file", default="graph-search.png", help="where the picture goes")
     given = parser.parse_args()
 
