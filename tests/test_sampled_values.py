@@ -82,6 +82,7 @@ def test_private_noise_and_counts():
 
 def test_information_through_noise_that_has_to_be_sampled():
     belief = gamble(lambda x, c: normal("y", normal("a", x[0]) + normal("b"), 0.5))
+    belief = bm.infer(belief.problem, method="smc", particles=1536, seed=0)
     assert_close(bm.information_gain(belief, seed=0)[0], math.log(1 + 1 / 2.25) / 2)
 
 

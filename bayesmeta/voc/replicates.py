@@ -9,7 +9,7 @@ import torch
 
 from ..core.estimates import Estimate
 from ..core.seeds import derive
-from ..inference.population import Population, Posterior
+from ..inference.population import ISLANDS, Population, Posterior
 from ..program.runner import Program
 
 RELATIVE_ERROR = 0.005
@@ -97,7 +97,9 @@ class Replicated:
             return Estimate(whole if self.signed else max(whole, 0.0), exact=self.exact)
         bias = sum(halves) / len(halves) - whole if halves else 0.0
         variance = sum((half - whole - bias) ** 2 for half in halves) / max(len(halves), 1)
-        value = whole - bias
+        # A downward bias comes from a tie in the present decision, and shrinks only as the root of the size.
+        value = whole - bias * (2 if bias < 0 else 1)
+        variance *= (ISLANDS - 1) / (ISLANDS - 3)  # that of Student's t, as the spread is itself estimated
         return Estimate(value if self.signed else max(value, 0.0), math.sqrt(variance + bias**2 + self.slack**2))
 
 
