@@ -1,4 +1,4 @@
-"""A first look at a kernel, which learns its layout and refuses it early if it has no likelihood."""
+"""A first look at a kernel, which learns its layout and whether it has a likelihood."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_map
 from .batching import Guarded, UserCodeRaised
 from .kernel import Kernel
 from .laws import parameters
+from .plans import NoLikelihood
 from .prior import Prior
 from .promotion import Promotion
 from .sites import check_repeatable
@@ -47,7 +48,10 @@ def _look(kernel: Kernel, world: Guarded) -> bool:
     if kernel.shortcut(world) is not None:
         return Promotion.escapes != before
     steered = Promotion.escapes != before
-    kernel.plan(world, {})
+    try:
+        kernel.plan(world, {})
+    except NoLikelihood as error:
+        kernel.refusal = error
     return steered
 
 

@@ -78,6 +78,7 @@ class Kernel:
         self.who = f"observe(theta, {computation!r})"
         self.draws = self.computed = self.noisy = self.sampled = self.forks = False
         self.breadth = 1
+        self.refusal: ModelError | None = None  # why it has no likelihood, if it has none
         self.densities: frozenset[int] | None = None
         self.continuous: torch.Tensor | None = None
 

@@ -100,9 +100,13 @@ def _numbers(lineage: Lineage, name: str) -> range:
     return range(lineage.offsets[name], lineage.offsets[name] + shape_of(lineage.laws[name]).numel())
 
 
+class NoLikelihood(ModelError):
+    """A kernel that can be simulated but not scored."""
+
+
 def _no_likelihood(who: str, site: str, laws: dict[str, Any]) -> ModelError:
     why = f"has over {MAX_SUMMED:,} values to sum" if is_finite(laws[site]) else "is not finite"
-    return ModelError(
+    return NoLikelihood(
         f"{who} returns a function of the draw at site {site!r}, which {why}, so the outcome has no "
         "likelihood. Return a draw itself, and put the arithmetic in its distribution: rewrite "
         '`mean + sd * pyro.sample("e", dist.Normal(0, 1))` as `pyro.sample("y", dist.Normal(mean, sd))`, '

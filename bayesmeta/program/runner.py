@@ -85,8 +85,8 @@ class Program:
         """All possible worlds and their normalised log prior; None unless there are at most `limit`."""
         return self.prior.enumerate(limit)
 
-    def kernel(self, computation: Label, history: History) -> Kernel:
-        """The kernel of `computation`, which must be available after `history`."""
+    def kernel(self, computation: Label, history: History, *, scored: bool = True) -> Kernel:
+        """The kernel of `computation`, which must be available after `history`; if `scored`, with a likelihood."""
         reads = self.problem.kernel_reads_history
         key = (computation, id(history) if reads else None)  # the kernel holds its history, so the id is safe
         kernel = self._kernels.get(key)
@@ -99,11 +99,20 @@ class Program:
                 self._kernels[key] = kernel
                 if reads and len(self._kernels) > RECENT_KERNELS:
                     self._kernels.popitem(last=False)
+        if scored and kernel.refusal:
+            raise kernel.refusal
         return kernel
 
     def layout(self, computation: Label, history: History) -> Layout:
         """The form of the computation's outcomes."""
-        return self.kernel(computation, history).layout
+        return self.kernel(computation, history, scored=False).layout
+
+    def listed(
+        self, worlds: Worlds, computation: Label, history: History, limit: int = 4096
+    ) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """`finite_kernel`, for a caller that can simulate instead, and so needs no likelihood."""
+        refused = self.kernel(computation, history, scored=False).refusal
+        return None if refused else self.finite_kernel(worlds, computation, history, limit)
 
     def _over(self, kernel: Kernel, task: str, body: Any, worlds: Worlds, breadth: int, seed: int = 0) -> Any:
         with (
@@ -145,7 +154,7 @@ class Program:
 
     def simulate(self, worlds: Worlds, computation: Label, history: History, seed: int) -> torch.Tensor:
         """One outcome in each world, `[N, width]`."""
-        kernel = self.kernel(computation, history)
+        kernel = self.kernel(computation, history, scored=False)
 
         def compute(given: Worlds) -> torch.Tensor:
             outcomes = self._over(kernel, "simulate", kernel.simulate, given, kernel.layout.width, seed)
