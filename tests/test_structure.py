@@ -266,3 +266,19 @@ def test_hidden_randomness_is_refused():
     observe = lambda means, arm: pyro.sample("y", dist.Normal(means[arm] + (arm == 3) * random.random(), 1.0))
     with pytest.raises(bm.ModelError, match="outside its sample sites"):
         bm.myopic_voc(bm.infer(normal_arms(torch.eye(4), observe=observe)))
+
+
+def test_batched_correlated_values_match_single_ones():
+    problem = normal_arms(0.5 * torch.eye(5) + 0.5 * torch.outer(torch.linspace(-1, 1, 5), torch.linspace(-1, 1, 5)))
+    belief = bm.infer(problem, [(0, 0.3)])
+    batched = belief.plan(1, lambda root: root.take(torch.zeros(3, dtype=torch.long)).myopic())
+    assert batched.flatten().tolist() == approx([estimate.value for estimate in bm.myopic_voc(belief).values()] * 3)
+
+
+def test_linear_noise_written_apart_can_be_predicted_and_evaluated():
+    observe = lambda means, arm: {"y": means[arm] + pyro.sample("e", dist.Normal(0.0, 1.0)), "sum": means.sum()}
+    problem = normal_arms(torch.eye(2), observe=observe)
+    assert bm.infer(problem).predict(0, 4)["y"].shape == (4,)
+    summary = bm.evaluate(problem, {"m": bm.policies.Myopic()}, bm.Budget(1), episodes=4_000, seed=0).summary()
+    truth = (math.sqrt(2) - math.sqrt(2 / 3)) / math.sqrt(2 * math.pi)
+    assert abs(summary.loc["m", "total"] - truth) < 4.5 * summary.loc["m", "stderr"]
