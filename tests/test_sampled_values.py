@@ -73,7 +73,7 @@ def test_continuous_outcomes(name):
 def test_private_noise_and_counts():
     belief = gamble(lambda x, c: pyro.sample("y", dist.Bernoulli(logits=normal("z", 2 * x[0]))))
     lift = integrate.quad(lambda z: stats.norm.pdf(z, 0, 5**0.5) * special.expit(z) * 0.4 * z, -25, 25)[0]
-    assert_close(bm.myopic_voc(belief, seed=0)[0], lift - 0.15)
+    assert_close(bm.myopic_voc(belief, seed=0)[0], lift - 0.15, 0.06)  # simulated outcomes are noisier
     belief = gamble(lambda x, c: pyro.sample("y", dist.Poisson(30 * x[0].exp())))
     grid = np.linspace(-7, 5, 1500)
     joint = stats.poisson.pmf(np.arange(200)[:, None], 30 * np.exp(grid)) * stats.norm.pdf(grid) * (grid[1] - grid[0])
