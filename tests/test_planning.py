@@ -179,3 +179,12 @@ def test_a_seed_repeats_and_errors_are_calibrated():
     best = [max(e.value for e in bm.myopic_voc(b).values()) + m for (b, _), m in zip(after, means, strict=True)]
     truth = weights @ best / weights.sum() - 0.4
     assert sum(abs(run.value - truth) < 2 * run.stderr + 5e-4 for run in runs) >= 32
+
+
+def test_continuous_reveals_on_particles():
+    problem = coins(3, observe=element)
+    values = bm.dynamic_voc(bm.infer(problem, seed=0), bm.Price(0.001), rollouts=256, seed=0)
+    best, perfect = values[values.best], 3 / 4 - 1 / 2
+    assert 0.9 * perfect - 4.5 * best.stderr < best.value < perfect + 4.5 * best.stderr
+    episodes = bm.evaluate(problem, {"m": bm.policies.Myopic()}, bm.Budget(3), episodes=3, seed=0).episodes
+    assert (episodes["loss"] < 0.15).all()

@@ -131,6 +131,7 @@ class _Batch:
         self.counted = start.budget.new_ones(len(start), len(self.floors))
         self.gains, self.luck = torch.zeros_like(self.counted), torch.zeros_like(self.counted)
         self.weights: Tensor | float = 1.0
+        self.lost = torch.zeros_like(draws, dtype=torch.bool)  # no particle explains what was seen, so they stop
         self.step = self.steps = 0
 
     def choose(self, state: State) -> Tensor:
@@ -138,7 +139,7 @@ class _Batch:
         if self.step < self.scripts.shape[1]:
             found, places = ((state.menu.labels == self.scripts[state.ids, self.step, None]) & state.open).max(-1)
             slots = places.masked_fill(~found, HALT)
-        free = (slots == HALT) & state.open.any(-1)
+        free = (slots == HALT) & state.open.any(-1) & ~self.lost[state.ids]
         if self.step < roller.horizon and time.monotonic() < roller.deadline and free.any():
             rows = free.nonzero()[:, 0]
             own = state if len(rows) == len(state) else state.take(rows)
@@ -238,7 +239,7 @@ class _HeldOutBatch(_Batch):
 
     def _stepped(self, state: State, slots: Tensor, keys: Tensor) -> tuple[State, Tensor | float]:
         assert isinstance(state.beliefs, WeightedBeliefs)
-        uniform, ids = self._uniforms(state.ids, keys), state.ids
+        uniform, ids, weights = self._uniforms(state.ids, keys), state.ids, state.beliefs.weights
         summed = state.fixed_decisions and not (self.certify or self.tables.logarithmic)
         expected = torch.zeros_like(state.budget)
 
@@ -250,6 +251,8 @@ class _HeldOutBatch(_Batch):
             columns = quantile_index(sensor.probs[self.truths[ids[rows]]], uniform[rows])
             likelihoods = sensor.by_outcome.view(-1, GROUPS, self.width)[columns, self.groups[ids[rows]]]
             self.judges[ids[rows]] = _normalised(self.judges[ids[rows]] * likelihoods)
+            if sensor.has_zeros:
+                self.lost[ids[rows]] |= torch.linalg.vecdot(weights[rows], sensor.by_outcome[columns]) == 0
             return columns
 
         after = state.advanced(slots, *state.beliefs.observed(options, shown))

@@ -80,4 +80,4 @@ def tuned(root: State, objective: Objective, seconds: float, seed: int) -> tuple
             break  # nothing could be better by enough to matter
         kinds = {replace(s, thrift=1): s for s in reversed(ranked) if doubts[s] >= 0}
         family = sorted(kinds.values(), key=ranked.index)[: 3 - stage]
-    return Roller(objective, best, max(64, 4 * horizon)), max(1.0, steps)
+    return Roller(objective, best, max(64, min(4 * horizon, int(40 * steps)))), max(1.0, steps)

@@ -18,6 +18,7 @@ from ..tables import KernelTable, tabulate
 from .hashing import row_keys
 
 STAND_IN_OUTCOMES = 48
+REVEAL_BINS = 8  # each reveal divides the particles by this
 TABLE_CACHE_BYTES = 2**29
 # Products of float32 numbers smaller than this would be subnormal, which is very slow.
 NEGLIGIBLE = 1e-17
@@ -49,6 +50,10 @@ class Sensor:
                 return self.by_outcome[columns[places]]
         likelihoods = self.table.likelihood(outcomes)
         return torch.threshold(likelihoods, NEGLIGIBLE, 0).float() if self.rough else likelihoods
+
+    @cached_property
+    def has_zeros(self) -> bool:
+        return not self.probs.all()
 
     @cached_property
     def noise_free(self) -> bool:
@@ -134,7 +139,8 @@ class Tables:
 
     def _tabulate(self, computation: Label, history: History) -> KernelTable:
         seed = derive(self.seed, computation)
-        return tabulate(self.program, self.population, computation, history, seed, STAND_IN_OUTCOMES)
+        bins = REVEAL_BINS if self.program.revealed(computation, history).any() else STAND_IN_OUTCOMES
+        return tabulate(self.program, self.population, computation, history, seed, bins)
 
     def number(self, computation: Label, history: History) -> int:
         key: Any = computation
