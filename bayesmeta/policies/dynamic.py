@@ -62,7 +62,7 @@ class Dynamic(Policy):
     def _by_rollouts(self, root: State, objective: Objective, seed: int, tuning: float, choice: float) -> Policy:
         tuning = min(tuning, self.seconds * tuning / TUNING_SECONDS / 4) if self.seconds else tuning
         summed = self.options.summed(root, objective)
-        return summed or Sampled(Race(*tuned(root, objective, tuning, seed), self.options.effort(choice)))
+        return summed or Sampled(Race(*tuned(root, objective, tuning, seed), self.options.effort(choice)), root)
 
     def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
         return self.prepared(state.take(state.ids[:1] * 0), objective, seed).choose(state, objective, seed)
