@@ -282,3 +282,14 @@ def test_linear_noise_written_apart_can_be_predicted_and_evaluated():
     summary = bm.evaluate(problem, {"m": bm.policies.Myopic()}, bm.Budget(1), episodes=4_000, seed=0).summary()
     truth = (math.sqrt(2) - math.sqrt(2 / 3)) / math.sqrt(2 * math.pi)
     assert abs(summary.loc["m", "total"] - truth) < 4.5 * summary.loc["m", "stderr"]
+
+
+def test_sampled_private_noise_is_not_called_exact():
+    def observe(bit, _):
+        first, second = (pyro.sample(name, dist.Gamma(2.0, 2.0)) for name in "ab")
+        return pyro.sample("y", dist.Bernoulli(torch.sigmoid(bit * first * second)))
+
+    problem = against_known(lambda: pyro.sample("bit", dist.Bernoulli(0.5)), observe, 0.5)
+    belief, draws = bm.infer(problem, seed=0), np.random.default_rng(0).gamma(2, 0.5, (2, 4_000_000))
+    truth = ((1 / (1 + np.exp(-draws.prod(0)))).mean() - 0.5) / 4
+    assert belief.method == "smc" and abs((e := bm.myopic_voc(belief, seed=0)["test"]).value - truth) < 4.5 * e.stderr + 1e-4

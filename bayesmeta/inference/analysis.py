@@ -19,6 +19,7 @@ from .population import Posterior
 from .smc import fit_smc
 
 MAX_ENUMERATED = 2**20
+KERNELS_CHECKED = 256
 METHODS = ("auto", "exact", "smc", "nuts", "svi")
 
 
@@ -63,14 +64,21 @@ class Analysis:
             return self._closed_form(history), "the prior is conjugate to the kernels"
         except Unstructured as error:
             reason = str(error)
-        if self._enumerated is not None:
+        if self._enumerated is None:
+            reason += f"; and the world is continuous or has more than {MAX_ENUMERATED:,} values"
+        elif self._noise_is_sampled(history):
+            reason = "a kernel's private noise can only be integrated out by sampling"
+        else:
             return self._enumerated.conditioned(history, seed), "the world takes finitely many values"
         if method == "exact":
-            raise InferenceError(
-                f"No exact method applies: {reason}; and the world is continuous or has more than "
-                f"{MAX_ENUMERATED:,} values. Use method='auto' or 'smc'."
-            )
-        return fit_smc(self.program, history, particles, seed), f"no closed form applies: {reason}"
+            raise InferenceError(f"No exact method applies: {reason}. Use method='auto' or 'smc'.")
+        return fit_smc(self.program, history, particles, seed), f"no exact method applies: {reason}"
+
+    def _noise_is_sampled(self, history: History) -> bool:
+        """Whether a likelihood, of a step so far or of one of the first on offer, has Monte Carlo error."""
+        steps = {computation: step for step, (computation, _) in enumerate(history)}
+        steps = dict.fromkeys(self.problem.available(history)[:KERNELS_CHECKED], len(history)) | steps
+        return any(self.program.kernel(computation, history[:step]).sampled for computation, step in steps.items())
 
     def _closed_form(self, history: History) -> ConjugatePosterior:
         """Raises `Unstructured` if there is none, or if enumeration would make more of the values exact."""

@@ -24,7 +24,9 @@ from .population import ISLANDS, Population, Posterior
 from .smc import LEAST_PARTICLES, PARTICLES, tempered
 from .target import Target
 
-DRAWS, WARM_UP, LEAST_DRAWS = 2048, 40, 64
+DRAWS, LEAST_DRAWS = 2048, 64
+# Target acceptance, tree depth, warm-up steps and a factor on the length: quick first, then for harder shapes.
+ATTEMPTS = ((0.7, 4, 40, 1), (0.8, 7, 80, 1), (0.9, 6, 80, 4))
 MAX_R_HAT, MAX_DIVERGENT = 1.05, 0.1
 SVI_DRAWS, SVI_ROUND, MAX_SVI_ROUNDS = 64, 60, 60
 
@@ -71,16 +73,16 @@ def fit_nuts(program: Program, history: History, particles: int | None, seed: in
     def potential(state: dict[str, torch.Tensor]) -> torch.Tensor:
         return -_Density.apply(centre + state["white"] @ factor.T, target, cloud.centred).sum()
 
-    for attempt, acceptance in enumerate((0.7, 0.9)):
+    for attempt, (acceptance, depth, warm_up, stretch) in enumerate(ATTEMPTS):
         with sandbox(derive(seed, attempt), program.device), torch.enable_grad():
             kernel = NUTS(
                 potential_fn=potential,
                 step_size=0.2,
                 adapt_mass_matrix=False,
                 target_accept_prob=acceptance,
-                max_tree_depth=4 + attempt,
+                max_tree_depth=depth,
             )
-            run = MCMC(kernel, length * 4**attempt, WARM_UP, {"white": first}, disable_progbar=True)
+            run = MCMC(kernel, length * stretch, warm_up, {"white": first}, disable_progbar=True)
             run.run()
             chains = run.get_samples()["white"].transpose(0, 1)
             divergent = len(run._diagnostics[0]["divergences"]) / chains.shape[1]
