@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -190,10 +190,6 @@ class Belief:
     def at(self, history: History) -> "Belief":
         """The belief at a valid `history` that extends this one's. Inference waits until it is needed."""
         return Belief(self._settings, history, *vars(self).get("_fit", self._earlier))
-
-    def reseeded(self, seed: int) -> "Belief":
-        """The same belief from independent random numbers."""
-        return self if self.method == "exact" else Belief(replace(self._settings, seed=seed), self.history)
 
     def awaiting(self, pending: Iterable[Label]) -> "Belief":
         """The same belief, with `pending` computations."""

@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -196,17 +197,8 @@ class _HeldOutBatch(_Batch):
     that island judges its decisions, which is the realised gain with the world averaged out.
     """
 
-    def __init__(
-        self,
-        roller: Roller,
-        start: State,
-        scripts: Tensor,
-        draws: Tensor,
-        size: int,
-        seed: int,
-        thrifts: tuple[float, ...],
-    ) -> None:
-        super().__init__(roller, start, scripts, draws, size, seed, thrifts)
+    def __init__(self, roller: Roller, start: State, scripts: Tensor, draws: Tensor, *others: Any) -> None:
+        super().__init__(roller, start, scripts, draws, *others)
         beliefs = start.beliefs
         assert isinstance(beliefs, WeightedBeliefs)
         self.tables, self.width = beliefs.tables, beliefs.weights.shape[1] // GROUPS

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from ..core.objectives import Certificate, Objective
@@ -12,6 +13,7 @@ from ..inference.batched.parts import Blocks
 from ..inference.batched.product import ProductBeliefs
 from ..inference.batched.state import State
 from ..inference.batched.weighted import WeightedBeliefs
+from .race import OVERRULE
 from .rollouts import GROUPS, STEP_OVERHEAD, Roller, error, group_size
 from .strategy import Strategy
 
@@ -46,6 +48,11 @@ def _family(root: State, objective: Objective) -> list[Strategy]:
     return family + [Strategy(reach=0.15)] if objective.price else [Strategy(reach=0.15), *family]
 
 
+def _margins(leads: Tensor, errors: float) -> Tensor:
+    """The mean of each row of group `leads`, plus that many of its standard errors."""
+    return (leads.mean(-1) + errors * error(leads)).nan_to_num(0)
+
+
 def tuned(root: State, objective: Objective, seconds: float, seed: int) -> tuple[Roller, float]:
     """A roller for the best strategy that `seconds` of work can find, and its rollouts' mean length."""
     family = _family(root, objective)
@@ -61,23 +68,23 @@ def tuned(root: State, objective: Objective, seconds: float, seed: int) -> tuple
         size = group_size(share * seconds / len(family), 1, steps * (1.5 if len(scales) > 1 else 1), root)
         if (size := min(size, largest)) < 4:
             continue
+        # Every strategy gets its best thrift. The default then keeps its place unless another is clearly ahead.
         gains: dict[Strategy, Tensor] = {}
+        unsure = 0.0
         for strategy in family:
-            variants = [replace(strategy, thrift=strategy.thrift * scale) for scale in scales]
-            variants = variants[:1] if strategy.guide == "blinkered" else variants  # its thrift alters its ranking
-            roller, thrifts = Roller(objective, strategy, 4 * horizon), tuple(v.thrift for v in variants)
-            scores = roller.run(root, no_script, size, derive(seed, stage), thrifts)
-            gains |= zip(variants, scores.gains[0], strict=True)
-        # The incumbent keeps its place unless another is ahead by more than the noise.
-        leads = {strategy: groups - gains[best] for strategy, groups in gains.items()}
-        margins = {strategy: float((lead.mean() - 0.7 * error(lead)).nan_to_num(0)) for strategy, lead in leads.items()}
-        ranked = sorted(margins, key=margins.__getitem__, reverse=True)
-        best = ranked[0]
-        doubts = {
-            s: float((groups - gains[best]).mean() + 2 * error(groups - gains[best])) for s, groups in gains.items()
-        }
-        if not max(doubts.values()) > PRECISION * abs(float(gains[best].mean())):
+            # A blinkered strategy's thrift alters its ranking too, so one run can't score several.
+            thrifts = tuple(
+                strategy.thrift * scale for scale in (scales[:1] if strategy.guide == "blinkered" else scales)
+            )
+            roller = Roller(objective, strategy, 4 * horizon)
+            groups = roller.run(root, no_script, size, derive(seed, stage), thrifts).gains[0]
+            winner = int(_margins(groups - groups[0], -0.5).argmax())
+            gains[replace(strategy, thrift=thrifts[winner])] = groups[winner]
+            unsure = max(unsure, float(_margins(groups - groups[winner], 2).max()))
+        family, groups = list(gains), torch.stack(list(gains.values()))
+        winner = int(_margins(groups - groups[0], -OVERRULE).argmax())
+        best, hopes = family[winner], _margins(groups - groups[winner], 2).tolist()
+        if not max(unsure, *hopes) > PRECISION * abs(float(groups[winner].mean())):
             break  # nothing could be better by enough to matter
-        kinds = {replace(s, thrift=1): s for s in reversed(ranked) if doubts[s] >= 0}
-        family = sorted(kinds.values(), key=ranked.index)[: 3 - stage]
+        family = [strategy for n, strategy in enumerate(family) if not n or hopes[n] >= 0]
     return Roller(objective, best, max(64, min(4 * horizon, int(40 * steps)))), max(1.0, steps)
