@@ -87,7 +87,7 @@ def goal_graphs(data):
             return f"returns: {listed}; published for MGPO {theirs} ± 1.3"
 
         objective = bm.Price(price, budget=200)
-        yield Case(f"{goals} goals, price {price:g}", problem, objective, PRICED, 512, 3_000, note=returns)
+        yield Case(f"{goals} goals, price {price:g}", problem, objective, PRICED, 2_048, 3_000, note=returns)
 
 
 def models(data):
@@ -101,9 +101,9 @@ def process(data):
     noise, correlation = gaussian_process.NOISE_VARIANCE**0.5, gaussian_process.similarity(points, points)
     world = problems.gaussian_arms(100, noise=noise, correlation=correlation)
     independent, rule = problems.gaussian_arms(100, noise=noise), {"TopTwoThompson": PLAIN}
-    rival = Case("independent arms, 800 samples", independent, bm.Budget(800), rule, 512, world=world)
+    rival = Case("independent arms, 800 samples", independent, bm.Budget(800), rule, 2_048, world=world)
     baselines = {"Myopic": PLAIN, "Thompson": PLAIN}
-    yield Case("Gaussian process, 80 samples", world, bm.Budget(80), baselines, 512, rival=rival)
+    yield Case("Gaussian process, 80 samples", world, bm.Budget(80), baselines, 2_048, rival=rival)
 
 
 def votes(data, contest):

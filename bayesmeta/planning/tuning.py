@@ -17,7 +17,7 @@ from .race import OVERRULE
 from .rollouts import GROUPS, STEP_OVERHEAD, Roller, error, group_size
 from .strategy import Strategy
 
-PRECISION = 0.001
+PRECISION = 0.0002  # of the gain: a smaller lead is not worth more rollouts
 THRIFT_STEPS = (1.0, 2.2, 1.7, 1.3, 0.8, 0.6, 0.45, 0.3)  # times the best thrift so far
 
 
