@@ -184,6 +184,8 @@ def written_in_place(theta):
         lambda t: t + 1e-12 * t * t,
         swallowed,
         written_in_place,
+        lambda t: torch.nn.functional.relu(t + 50, inplace=True) - 50,
+        lambda t: torch.nn.ReLU(inplace=True)(t + 50) - 50,
     ],
 )
 def test_a_model_that_only_looks_linear_is_not_taken_for_it(mean):

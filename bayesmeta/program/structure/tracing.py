@@ -22,7 +22,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_CASTS = _names("to type type_as float double long int clone contiguous detach as_tensor")
+_CASTS = _names("to type type_as float double long int clone contiguous detach as_tensor cpu")
 _VIEWS = _CASTS | _names(
     """get getitem reshape reshape_as view view_as flatten ravel unflatten squeeze unsqueeze expand expand_as
     broadcast_to broadcast_tensors t transpose permute movedim swapaxes narrow select split chunk unbind iter
@@ -128,9 +128,11 @@ class Tracer(TorchFunctionMode):
             self.failure = f"`{name}` needs the concrete value of a latent"
             raise
         augmented = full_name in ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__")
-        in_place = augmented or (full_name.endswith("_") and not full_name.endswith("__"))
         name = name[1:] if augmented else name
         outputs = list(_traced(result))
+        # An operation that hands back its input has written to it, as `relu(x, inplace=True)` does.
+        returned = bool(outputs) and outputs[0] is inputs[0] and name not in _VIEWS
+        in_place = augmented or returned or (full_name.endswith("_") and not full_name.endswith("__"))
         tags = [tag_of(tensor) for tensor in inputs]
         if name == "broadcast_tensors":
             for source, output in zip(args, result, strict=True):
