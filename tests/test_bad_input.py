@@ -96,3 +96,24 @@ def test_nothing_to_run_means_stop():
         assert all(policy(belief, objective) is bm.STOP for policy in policies.values())
         result = bm.evaluate(belief.problem, policies, objective, episodes=2, history=belief.history)
         assert not result.episodes["steps"].any()
+
+
+def late_draw(history):
+    return int(pyro.sample("late", dist.Bernoulli(0.5))) if history else 0
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"cost": lambda c, history: 1 + late_draw(history)},
+        {"computations": lambda history: [late_draw(history)]},
+        {"decisions": lambda history: [late_draw(history)], "utility": None, "loss": element},
+        {"certificate": lambda history: late_draw(history) or None},
+    ],
+)
+def test_a_sample_site_is_refused_at_any_history(changes):
+    stream = torch.get_rng_state()
+    objective = bm.Certificate(3) if "certificate" in changes else bm.Budget(3)
+    with pyro.poutine.trace() as caller, pytest.raises(bm.ModelError, match="sample site 'late'"):
+        bm.dynamic_voc(bm.infer(problem(**changes), seed=0), objective, seed=0)
+    assert not caller.trace.nodes and torch.equal(stream, torch.get_rng_state())

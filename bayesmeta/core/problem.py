@@ -8,6 +8,7 @@ from typing import Any
 
 from .arguments import brief, positive
 from .errors import ArgumentError, BayesmetaError, HistoryError, LimitError, ModelError
+from .handlers import without_sites
 from .history import History, Label, label, naming_step
 from .losses import TargetLoss
 
@@ -85,7 +86,7 @@ class Problem:
     def available(self, history: History) -> tuple[Label, ...]:
         """C(H): the computations that may run next, in declaration order."""
         offered = self.computations
-        labels = _labels("computations(history)", offered(history)) if callable(offered) else offered
+        labels = _asked("computations(history)", offered, history) if callable(offered) else offered
         if self.repeat:
             return labels
         ran = set(history.computations)
@@ -112,7 +113,8 @@ class Problem:
                 raise ModelError(f"The cost mapping has no entry for computation {computation!r}.")
             cost = cost[computation]
         elif callable(cost):
-            cost = cost(computation, history=history) if self.cost_reads_history else cost(computation)
+            extra = {"history": history} if self.cost_reads_history else {}
+            cost = without_sites("cost", cost, computation, **extra)
         if str(getattr(cost, "dtype", "")).endswith("float32") and math.prod(cost.shape) == 1:
             cost = float(f"{float(cost):.7g}")  # a float32 0.1 means 0.1
         try:
@@ -124,7 +126,7 @@ class Problem:
         """A(H). Empty under `LogLoss` and `ZeroOne`, whose decisions come from the target."""
         if not callable(self.decisions):
             return self.decisions or ()
-        labels = _labels("decisions(history)", self.decisions(history))
+        labels = _asked("decisions(history)", self.decisions, history)
         if not labels:
             raise ModelError(f"decisions(history) is empty after {brief(history)}. Include giving up.")
         return labels
@@ -180,6 +182,10 @@ def _declared(name: str, labels: Labels) -> tuple[Label, ...] | Callable[[Histor
         _check_call(name, labels, "history")
         return labels
     return _labels(name, labels)
+
+
+def _asked(name: str, function: Callable[[History], Iterable[Label]], history: History) -> tuple[Label, ...]:
+    return without_sites(name, lambda: _labels(name, function(history)))
 
 
 def _labels(name: str, values: Any) -> tuple[Label, ...]:

@@ -1,7 +1,6 @@
 """The one place where users' Pyro code runs, cut off from the process's global state."""
 
 import random
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,12 +11,10 @@ import pyro
 import torch
 from pyro.poutine import runtime
 
+from ..core.handlers import LOCK
 from ..core.seeds import derive
 from .promotion import Promotion
 
-# Pyro's handler stack, the validation flags, the default dtype and the random streams all belong to the
-# process, so one thread at a time may borrow them.
-_LOCK = threading.RLock()
 _VALIDATED = (pyro.distributions, pyro.infer, pyro.poutine)
 _CPU = torch.device("cpu")
 # NumPy's own generator takes long to save and restore, so this one, with two words of state, stands in.
@@ -37,7 +34,7 @@ def _generators(device: torch.device) -> list[torch.Generator]:
 @contextmanager
 def seeded(seed: int, device: torch.device = _CPU) -> Iterator[None]:
     """Seed the global streams of torch, NumPy and `random`, and put them back afterwards."""
-    with _LOCK:
+    with LOCK:
         seed = derive(seed, "streams")
         generators = _generators(device)
         torch_states = [generator.get_state() for generator in generators]

@@ -10,11 +10,11 @@ import numpy as np
 import pyro.distributions as dist
 import torch
 from pyro.poutine.messenger import Messenger
-from pyro.poutine.subsample_messenger import _Subsample
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ..core.arguments import brief
 from ..core.errors import BayesmetaError, ModelError
+from ..core.handlers import is_site, site_refused
 from .batching import UserCodeRaised, draws_so_far
 from .laws import core, dtype_of, shape_of
 from .sandbox import draws_by_itself, foreign_streams
@@ -46,14 +46,11 @@ class _Sites(Messenger):
         self.names: set[str] = set()
 
     def _process_message(self, msg: Any) -> None:
-        if msg["type"] != "sample" or isinstance(msg["fn"], _Subsample) or msg["infer"].get("_deterministic"):
+        if not is_site(msg):
             return
         name, law = msg["name"], msg["fn"]
         if self.supply is None:
-            raise ModelError(
-                f"{self.who} has the sample site {name!r}, but must be a plain function. Draw it in the "
-                "prior and return it as part of Θ, or return the expected value."
-            )
+            raise site_refused(self.who, name)
         if name in self.names:
             raise ModelError(f"{self.who} has two sample sites named {name!r}. Give each its own name.")
         self.names.add(name)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...core.errors import ModelError
+from ...core.handlers import without_sites
 from ...core.history import History, Label, label
 from ...core.seeds import derive
 from ...program.fingerprints import Fingerprints
@@ -150,7 +151,7 @@ class Node:
     def proof(self) -> Label | None:
         """The decision that the user's `certificate` proves here, if any."""
         problem = self.rules.problem
-        proved = problem.certificate(self.history) if problem.certificate else None
+        proved = problem.certificate and without_sites("certificate(history)", problem.certificate, self.history)
         if proved is None:
             return None
         if problem.decisions is not None and label(proved) not in problem.decisions_at(self.history):

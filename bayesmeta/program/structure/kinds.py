@@ -7,6 +7,7 @@ import pyro.distributions as dist
 import torch
 from pyro.poutine.messenger import Messenger
 
+from ...core.handlers import is_site
 from .tracing import Unstructured
 
 GAUSSIAN = ("Normal", "MultivariateNormal", "LowRankMultivariateNormal")
@@ -59,7 +60,7 @@ class Sites(Messenger):
 
     def _pyro_sample(self, msg: Any) -> None:
         name, fn = msg["name"], msg["fn"]
-        if type(fn).__name__ == "_Subsample" or msg["infer"].get("_deterministic"):
+        if not is_site(msg):
             return
         if name in self.names:
             raise Unstructured(f"site {name!r} is drawn twice")
