@@ -11,6 +11,7 @@ from examples import coins, element, normal_arms, unlock, within_error
 from pytest import approx
 
 import bayesmeta as bm
+from bayesmeta.inference import families
 from models import gaussian_process
 
 
@@ -188,3 +189,41 @@ def test_continuous_reveals_on_particles():
     assert 0.9 * perfect - 4.5 * best.stderr < best.value < perfect + 4.5 * best.stderr
     episodes = bm.evaluate(problem, {"m": bm.policies.Myopic()}, bm.Budget(3), episodes=3, seed=0).episodes
     assert (episodes["loss"] < 0.15).all()
+
+
+@pytest.mark.parametrize("family", ["poisson", "binomial"])
+def test_effort_allows_for_sums_over_wide_counts(family, monkeypatch):
+    if family == "poisson":
+        law, kernel = dist.Gamma(torch.tensor([6.0, 4.0, 3.0]), 0.2), lambda rate: dist.Poisson(7 * rate)
+    else:
+        law, kernel = dist.Beta(torch.full((3,), 2.0), 40.0), lambda rate: dist.Binomial(5000, rate)
+    prior = lambda: pyro.sample("rates", law.to_event(1))
+    observe = lambda rates, arm: pyro.sample("sales", kernel(rates[arm]))
+    belief = bm.infer(bm.Problem(prior, observe, range(3), decisions=range(3), utility=element))
+    window, summed = families._window, []
+
+    def counted(low, high):
+        counts, inside = window(low, high)
+        summed.append(counts.numel())
+        assert sum(summed) < 2e8, "several seconds of work, where one was allowed"
+        return counts, inside
+
+    monkeypatch.setattr(families, "_window", counted)
+    values = bm.dynamic_voc(belief, bm.Budget(8), method="rollout", seed=0)
+    best, myopic = values[values.best], max(map(float, bm.myopic_voc(belief).values()))
+    assert myopic < best.value < bm.evpi(belief).value + 4.5 * best.stderr
+
+
+def heavy_tailed(**stakes):
+    prior = lambda: pyro.sample("means", dist.Laplace(torch.zeros(2), 1.0).to_event(1))
+    return bm.Problem(prior, lambda means, c: pyro.sample("y", dist.Normal(means[c], 1.0)), range(2), **stakes)
+
+
+def test_a_decision_with_a_huge_penalty_changes_no_value_on_particles():
+    def value(decisions):
+        problem = heavy_tailed(decisions=decisions, loss=lambda means, d: 1e9 if d == "reckless" else -means[d])
+        return bm.dynamic_voc(bm.infer(problem, seed=0), bm.Budget(2), rollouts=512, seed=0)[0]
+
+    plain, penalised = value([0, 1]), value([0, 1, "reckless"])
+    assert penalised.stderr < 0.05
+    assert penalised.value == approx(plain.value, abs=4 * math.hypot(plain.stderr, penalised.stderr))

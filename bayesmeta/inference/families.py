@@ -59,6 +59,10 @@ class Family(ABC):
     def variance(self, state: Tensor) -> Tensor:
         return self.law(state).variance
 
+    def span(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
+        """The least and greatest count worth summing over; zero where the outcome is not a count."""
+        return state.new_zeros(()), state.new_zeros(())
+
     def draw(self, state: Tensor, terms: Terms, uniform: Tensor) -> Tensor:
         """The predictive outcome at quantile `uniform`."""
         values, probs = self.outcomes(state, terms)
@@ -132,18 +136,27 @@ class BetaFamily(Family):
         a, b = state.unbind(-1)
         return a * b / ((a + b) ** 2 * (a + b + 1))
 
-    def outcomes(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
+    def _counted(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor, Tensor]:
+        """The trials, and the parameters for the side that the reading counts and for the other."""
         trials, flipped = terms
         a, b = state.unbind(-1)
         if flipped.any():
             a, b = torch.where(flipped > 0, b, a), torch.where(flipped > 0, a, b)
-        if (trials == 1).all():
-            values = torch.stack([trials - 1, trials], -1)
-            return values, torch.stack([b / (a + b), a / (a + b)], -1)
+        return trials, a, b
+
+    def span(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
+        trials, a, b = self._counted(state, terms)
         mean = trials * a / (a + b)
         reach = 10 * (mean * b * (a + b + trials) / ((a + b) * (a + b + 1))).sqrt()
         reach = reach + 40 * (1 + trials / (a + b))
-        counts, inside = _window((mean - reach).floor().clamp_min(0), (mean + reach).ceil().minimum(trials))
+        return (mean - reach).floor().clamp_min(0), (mean + reach).ceil().minimum(trials)
+
+    def outcomes(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
+        trials, a, b = self._counted(state, terms)
+        if (trials == 1).all():
+            values = torch.stack([trials - 1, trials], -1)
+            return values, torch.stack([b / (a + b), a / (a + b)], -1)
+        counts, inside = _window(*self.span(state, terms))
         rest = trials[..., None] - counts
         logs = (a[..., None] + counts).lgamma() + (b[..., None] + rest).lgamma()
         logs = logs - (counts + 1).lgamma() - (rest + 1).lgamma()
@@ -175,10 +188,14 @@ class GammaFamily(Family):
     def features(self, state: Tensor) -> Tensor:
         return state[..., :1] / state[..., 1:]
 
-    def outcomes(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
+    def span(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
         shape, odds = state[..., 0], terms[0] / state[..., 1]
         mean, sd = shape * odds, (shape * odds * (1 + odds)).sqrt()
-        counts, inside = _window((mean - 9 * sd).floor().clamp_min(0), (mean + 9 * sd + 36 * (1 + odds)).ceil())
+        return (mean - 9 * sd).floor().clamp_min(0), (mean + 9 * sd + 36 * (1 + odds)).ceil()
+
+    def outcomes(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
+        shape, odds = state[..., 0], terms[0] / state[..., 1]
+        counts, inside = _window(*self.span(state, terms))
         logs = (shape[..., None] + counts).lgamma() - (counts + 1).lgamma()
         logs = logs - counts * (1 / odds[..., None]).log1p()
         return counts, logs.masked_fill(~inside, -torch.inf).softmax(-1)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributions import kl_divergence
 
 from ...program.structure.readings import Reading
-from ..families import Family, NormalFamily, Terms, stacked
+from ..families import MAX_WINDOW, Family, NormalFamily, Terms, stacked
 from ..gaussian import KNOWN, Gaussian
 from .base import Outlook
 from .coefficients import Coefficients, in_order
@@ -28,9 +28,11 @@ class Readings:
     def __init__(self, family: Family, device: torch.device, gaussian: Gaussian | None = None) -> None:
         self.family, self.device, self.gaussian = family, device, gaussian
         self.items: list[Reading] = []
+        self.counts: int | None = 0
 
     def add(self, reading: Reading) -> int:
         self.items.append(reading)
+        self.counts = None
         for cached in ("blocks", "terms", "mixes"):
             vars(self).pop(cached, None)
         return len(self.items) - 1
@@ -97,6 +99,15 @@ class Blocks:
     @property
     def size(self) -> int:
         return self.planes.shape[0] * self.planes.shape[2]
+
+    @property
+    def counts(self) -> int:
+        """The most counts that one reading's outcomes span, in the first belief to ask since a reading was added."""
+        readings = self.readings
+        if readings.counts is None:
+            low, high = self.family.span(self.state[0, readings.blocks], readings.terms)
+            readings.counts = min(int((high - low).max()) + 1, MAX_WINDOW)
+        return readings.counts
 
     def take(self, rows: Tensor) -> "Blocks":
         return Blocks(self.readings, self.stakes, self.planes.index_select(1, rows))

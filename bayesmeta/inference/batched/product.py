@@ -24,6 +24,8 @@ from .symmetry import ArmKeys, Symmetry
 
 # Quasi-random outcomes averaged for an option whose several readings have no exact sum.
 POLICY_POINTS = 64
+# A sum over this many counts adds little to the work of a step.
+FEW_COUNTS = 64
 
 
 @lru_cache(maxsize=8)
@@ -297,7 +299,10 @@ class ProductBeliefs(Beliefs):
             else part.stakes.work * (1 if part.stakes.work <= 2 * decisions else 8) + 30 * part.state.shape[-1]
             for part in self.parts
         )
-        return size, 1e-9 * (1000 + size + offered * each * len(self.catalogue.places))
+        # A step sums over counts to draw its outcome and to score it, and some strategies do so for all on offer.
+        counts = max(part.counts if isinstance(part, Blocks) else 0 for part in self.parts)
+        sums = (2 + offered / 3) * max(0, counts - FEW_COUNTS) * (12 + decisions)
+        return size, 1e-9 * (1000 + size + (offered * each + sums) * len(self.catalogue.places))
 
 
 def _merged(mask: Tensor | None, own: Tensor, others: Tensor) -> Tensor:
