@@ -18,8 +18,7 @@ def words(advice):
 @pytest.mark.parametrize("policy", [QUICK, at_random])
 def test_recommending_changes_nothing(policy):
     looked, plain = (
-        bm.Study(normal_arms(torch.eye(3)), bm.Price(0.02, 3), policy, history=[(0, 0.4)], seed=3)
-        for _ in "ab"
+        bm.Study(normal_arms(torch.eye(3)), bm.Price(0.02, 3), policy, history=[(0, 0.4)], seed=3) for _ in "ab"
     )
     for _ in range(5):
         advice = looked.recommend()
@@ -63,6 +62,35 @@ def test_a_stop_is_called_proved_only_if_it_is():
 def test_results_that_contradict_the_model_are_pointed_out(problem, history, phrase):
     advice = bm.Study(problem, bm.Budget(0), history=history, seed=0).recommend()
     assert "contradict the model" in words(advice) and phrase in advice.surprises[0]
+
+
+def accuracies(spread):
+    """Four correlated accuracies near 0.7, each measured to 0.02."""
+    covariance = spread**2 * (0.9 + 0.1 * torch.eye(4))
+    prior = lambda: pyro.sample("accuracy", dist.MultivariateNormal(torch.full((4,), 0.7), covariance))
+    observe = lambda accuracy, model: pyro.sample("score", dist.Normal(accuracy[model], 0.02))
+    return bm.Problem(prior, observe, range(4), decisions=range(4), utility=element)
+
+
+@pytest.mark.parametrize(
+    ("spread", "typos"),
+    [(0.1, {2: 67.0}), (0.1, {2: 6.7, 3: 71.0}), (0.03, {2: 0.97}), (100.0, {0: 67.0})],
+)
+def test_a_typo_incriminates_no_sound_result(spread, typos):
+    history = [(0, 0.69), (1, 0.7), (0, 0.71), *typos.items()]
+    found = bm.Study(accuracies(spread), bm.Budget(0), history=history, seed=0).recommend().surprises
+    assert len(found) == len(typos)
+    for step, (model, typo) in enumerate(typos.items(), 3):
+        assert any(f"{typo} of {model} (step {step})" in sentence for sentence in found)
+
+
+def test_a_result_that_only_the_others_contradict_is_blamed_alone():
+    prior = lambda: pyro.sample("level", dist.Normal(0.0, 100.0))
+    observe = lambda level, lab: pyro.sample("y", dist.Normal(level, 0.02))
+    problem = bm.Problem(prior, observe, list("abcd"), decisions=[-1, 1], utility=lambda level, sign: sign * level)
+    history = [("a", 0.66), ("b", 0.68), ("c", 67.0), ("d", 0.67)]
+    (found,) = bm.Study(problem, bm.Budget(0), history=history, seed=0).recommend().surprises
+    assert "67.0 of 'c' (step 2)" in found
 
 
 def test_results_from_the_model_itself_seldom_raise_an_alarm():

@@ -191,6 +191,10 @@ class Belief:
         """The belief at a valid `history` that extends this one's. Inference waits until it is needed."""
         return Belief(self._settings, history, *vars(self).get("_fit", self._earlier))
 
+    def instead(self, history: History) -> "Belief":
+        """The belief at any other `history`, whose steps need not have been available. Inference waits."""
+        return Belief(self._settings, history)
+
     def awaiting(self, pending: Iterable[Label]) -> "Belief":
         """The same belief, with `pending` computations."""
         belief = Belief(self._settings, self.history)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..core import seeds
 from ..core.arguments import brief
+from ..core.errors import BayesmetaError
 from ..core.history import History, Label
 from ..inference.belief import Belief
 from ..program.kernel import LOOSE, close
@@ -19,6 +21,7 @@ REPLICAS = 4_000
 # false alarm at most 8 × 2 / 4,001 of the time.
 MATCHES = 1
 MAX_RESULTS = 500
+MAX_REFITS = 3
 MAX_NUMBERS = 2**21
 
 _PATTERNS = (
@@ -29,49 +32,73 @@ _PATTERNS = (
 )
 
 
+class Finding(NamedTuple):
+    """A pattern that the replicas don't match. The most specific pattern sorts first, then the worst match."""
+
+    pattern: int
+    likeness: float
+    place: int
+
+
 def surprises(prior: Belief, belief: Belief, steps: Sequence[int], seed: int) -> tuple[str, ...]:
     """A sentence for each computation whose latest results the model hardly ever produces.
 
     Replicas from the posterior show results that disagree with each other, and those from the prior show
     results that disagree with it. `steps` numbers the places of the history.
     """
-    problem, history = belief.problem, belief.history
-    start = max(0, len(history) - (8 if belief.program.loops else MAX_RESULTS))
-    groups: dict[object, list[int]] = defaultdict(list)
-    for place in range(start, len(history)):
-        groups[place if problem.kernel_reads_history else history[place][0]].append(place)
-    # A kernel that reads the history can't be replayed in the worlds that the history rules out.
-    first = [own for own in groups.values() if not problem.kernel_reads_history or own == [0]]
     found: dict[Label, str] = {}
-    for source, checked in ((belief, list(groups.values())), (prior, first)):
-        for pattern, place in _unmatched(source, history, checked, seed):
+    for refits in range(MAX_REFITS + 1):
+        history = belief.history
+        from_posterior = _unmatched(belief, history, seed)
+        from_prior = [] if refits else _unmatched(prior, history, seed)
+        # A wild result drags the posterior away from sound ones. The prior can't be dragged, so its suspects
+        # are set aside first; failing those, the posterior's worst is; and the rest are judged without them.
+        suspects = from_prior or from_posterior[: 1 if refits < MAX_REFITS else None]
+        blamed = {history[finding.place][0] for finding in suspects}
+        outliers = [finding for finding in from_prior if finding.pattern == 0]
+        for pattern, _, place in outliers + from_posterior + from_prior:
             computation, outcome = history[place]
-            words = _PATTERNS[pattern].format(
-                outcome=brief(outcome), computation=computation, step=steps[place]
-            )
-            found.setdefault(computation, words)
+            if computation in blamed:
+                words = _PATTERNS[pattern].format(outcome=brief(outcome), computation=computation, step=steps[place])
+                found.setdefault(computation, words)
+        if all(history[finding.place][0] in blamed for finding in from_posterior):
+            break
+        if belief.problem.kernel_reads_history:  # later steps ran on the suspect ones
+            kept = list(range(min(finding.place for finding in suspects)))
+        else:
+            kept = [place for place, (computation, _) in enumerate(history) if computation not in blamed]
+        steps = [steps[place] for place in kept]
+        try:
+            belief = belief.instead(History(history[place] for place in kept)).fitted()
+        except BayesmetaError:
+            break  # the others can't be judged, and the advice is already in doubt
     return tuple(found.values())
 
 
-def _unmatched(source: Belief, history: History, groups: list[list[int]], seed: int) -> list[tuple[int, int]]:
-    """The patterns that are more extreme in the results than in the replicas, each with a place in it."""
-    groups = [own for own in groups if history[own[0]][1] is not None]
-    if not groups:
+def _unmatched(source: Belief, history: History, seed: int) -> list[Finding]:
+    """The patterns that are more extreme in the latest results than in replicas from `source`, in order."""
+    reads_history = source.problem.kernel_reads_history
+    start = max(0, len(history) - (8 if source.program.loops else MAX_RESULTS))
+    # A kernel that reads the history can't be replayed in the worlds that the history rules out.
+    end = min(len(history), len(source.history) + 1) if reads_history else len(history)
+    places: dict[object, list[int]] = defaultdict(list)
+    for place in range(start, end):
+        if history[place][1] is not None:
+            places[place if reads_history else history[place][0]].append(place)
+    if not (groups := list(places.values())):
         return []
     worlds = source.worlds(REPLICAS, seed)
     scored = [_scores(source, worlds, history, own, seeds.derive(seed, own[0])) for own in groups]
     scores = torch.stack([score for score, _ in scored])
     # Each replica counts with its worst group, so that many computations raise no more alarms than one.
     limits = scores[:, :, 1:].amax(0).topk(MATCHES + 1).values[:, -1:]
-    return [
-        (pattern, groups[group][scored[group][1]])
+    return sorted(
+        Finding(pattern, -float(scores[group, pattern, 0]), groups[group][scored[group][1]])
         for pattern, group in (limits * (1 + 1e-6) + 1e-3 < scores[:, :, 0].T).nonzero().tolist()
-    ]
+    )
 
 
-def _scores(
-    source: Belief, worlds: Worlds, history: History, places: list[int], seed: int
-) -> tuple[Tensor, int]:
+def _scores(source: Belief, worlds: Worlds, history: History, places: list[int], seed: int) -> tuple[Tensor, int]:
     """`[patterns, 1 + REPLICAS]` for one kernel's results and their replicas; and its furthest result."""
     program, computation, before = source.program, history[places[0]][0], history[: places[0]]
     seen = program.flatten(program.kernel(computation, before), [history[place][1] for place in places])
