@@ -22,6 +22,8 @@ REVEAL_BINS = 8  # each reveal divides the particles by this
 TABLE_CACHE_BYTES = 2**29
 # Products of float32 numbers smaller than this would be subnormal, which is very slow.
 NEGLIGIBLE = 1e-17
+# A decision this many times worse than the best magnifies a low-rank table's error past the values at stake.
+LOPSIDED = 1e3
 
 
 class Sensor:
@@ -129,6 +131,8 @@ class Tables:
         # Regrets keep their precision when utilities are huge, and change no comparison of fixed decisions.
         self.utilities = table if self.logarithmic or callable(problem.decisions) else regrets
         self.by_decision = self.utilities.T.to(self.weights.dtype).contiguous()
+        shortfalls = -(self.population.weights @ regrets)
+        self.lopsided = bool(shortfalls.max() > LOPSIDED * shortfalls.min() > 0)
 
     def decision_columns(self, decisions: Sequence[Label]) -> list[int]:
         """The columns of `decisions`, tabulating any that are new."""
