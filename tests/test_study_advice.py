@@ -36,6 +36,14 @@ def test_advice_gives_the_value_the_ties_the_decision_and_perfect_information():
         assert phrase in words(advice)
 
 
+def test_risk_and_perfect_information_are_one_figure_under_a_utility():
+    prior = lambda: pyro.sample("grades", dist.LogNormal(torch.zeros(2), 1.0).to_event(1))
+    observe = lambda grades, hole: pyro.sample("assay", dist.LogNormal(grades[hole].log(), 0.5))
+    problem = bm.Problem(prior, observe, range(2), decisions=range(2), utility=element)
+    advice = bm.Study(problem, bm.Budget(0), history=[(0, 1.4)], seed=0, inference={"particles": 512}).recommend()
+    assert advice.risk == advice.evpi.value and words(advice).count(f"{advice.risk:.4g}") == 2
+
+
 def test_a_stop_is_called_proved_only_if_it_is():
     exact = bm.Study(coins(), bm.Price(0.1, 5)).recommend()
     assert exact.choice is bm.STOP and exact.proved and "is proved optimal" in words(exact)

@@ -41,7 +41,7 @@ class Advice:
         choice: What `ask()` would return: a computation, `STOP` or `WAIT`.
         values: The dynamic VOC of each computation that could start now, averaged over any pending results.
         decision: What stopping now would take.
-        risk: The expected loss of the Bayes decision.
+        risk: The expected loss of the Bayes decision. Under a utility it is `evpi.value`.
         evpi: What perfect information is worth.
         certified: Whether the decision is proved to have zero loss.
         exact_belief: Whether the posterior is exact, without which no stop is proved.
@@ -110,7 +110,7 @@ class Advice:
             "The decision has" if self.choice is STOP else f"Stopping now would choose {self._decision}, with"
         )
         reasons.append(f"{stopping} an expected loss of {self.risk:.4g}.")
-        # Under regret the two are one quantity, and two estimates of it would only confuse.
+        # If perfect information leaves no loss, the two are one quantity, and two figures would only confuse.
         same = math.isclose(self.evpi.value, self.risk, rel_tol=1e-6, abs_tol=4 * self.evpi.stderr)
         worth = f"{self.risk:.4g}, all of that loss" if same else str(self.evpi)
         reasons.append(f"Perfect information is worth {worth}. No computations can gain more.")

@@ -143,12 +143,14 @@ class Study:
             self._seed(ledger),
         )
         spend, events, spent = list(ledger.spend), list(ledger.events), ledger.spent
+        perfect = evpi(belief, seed=seed)
         return Advice(
             choice=move.choice,
             values=self._chooser.values(belief, left, seed) if move.values is None else move.values,
             decision=belief.decision if move.stop is None else move.stop.decision,
-            risk=belief.risk,
-            evpi=evpi(belief, seed=seed),
+            # Expected regret is the value of perfect information, whose estimate is the more precise.
+            risk=perfect.value if self.problem.loss is None else belief.risk,
+            evpi=perfect,
             certified=settled(belief, left) and (move.stop is None or move.stop.decision == belief.decision),
             exact_belief=belief.method == "exact",
             surprises=surprises(self._prior, belief, ledger.order, seed) if belief.history else (),
