@@ -227,3 +227,12 @@ def test_a_decision_with_a_huge_penalty_changes_no_value_on_particles():
     plain, penalised = value([0, 1]), value([0, 1, "reckless"])
     assert penalised.stderr < 0.05
     assert penalised.value == approx(plain.value, abs=4 * math.hypot(plain.stderr, penalised.stderr))
+
+
+def test_huge_losses_keep_their_differences_when_decisions_depend_on_the_history():
+    def found(offset):
+        problem = heavy_tailed(decisions=lambda history: [0, 1], loss=lambda means, d: offset - means[d])
+        belief = bm.infer(problem, [(1, 1.0)], seed=0)
+        return belief.decision, bm.dynamic_voc(belief, bm.Budget(2), rollouts=32, seed=0)[0].value
+
+    assert found(1e9) == approx(found(0.0), abs=1e-3)

@@ -109,7 +109,9 @@ class Tables:
 
     def __init__(self, program: Program, population: Population, history: History, seed: int) -> None:
         self.program, self.population, self.seed = program, population, seed
-        self.weights = population.weights if population.exact else population.weights.float()
+        # Decisions that depend on the history have no regrets, and float32 would lose huge losses' differences.
+        self.rough = not population.exact and not callable(program.problem.decisions)
+        self.weights = population.weights.float() if self.rough else population.weights
         stakes = Stakes.of(program, population.worlds, history)
         self.logarithmic = stakes.logarithmic
         self.columns = {decision: column for column, decision in enumerate(stakes.labels)}

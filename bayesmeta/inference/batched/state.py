@@ -258,7 +258,7 @@ class State:
         if len(rows):
             after = self.take(rows)._expected_best(places if slots is None else slots[rows, places])
             gains = after - self.best()[rows]
-            values[rows, places] = gains * (gains.abs() > (1e-13 if self.beliefs.exact else 1e-5) * after.abs())
+            values[rows, places] = gains * (gains.abs() > 1e-13 * after.abs())
         return values
 
     def _expected_best(self, slots: Tensor) -> Tensor:

@@ -172,7 +172,7 @@ class WeightedBeliefs(Beliefs):
 
     def payoffs(self, options: Tensor) -> Tensor:
         """`[B, M, D, Y]`: each outcome's probability times each decision's expected utility after it."""
-        if self.exact or len(self) <= 8 or len(options) > 1 or self.tables.lopsided:
+        if not self.tables.rough or self.tables.lopsided or len(self) <= 8 or len(options) > 1:
             return self._sums("probs", options, staked=True)
         # Particles' tables are smooth, so a few columns carry them.
         offered = [self.tables.sensor(option).mixing for option in options[0].tolist()]
