@@ -27,6 +27,7 @@ def problem(**changes):
     [
         (lambda: problem(cost=0), "above 0"),
         (lambda: problem(cost={0: 1}), "no entry for computation 1"),
+        (lambda: problem(computations=lambda history: [0], cost={0: 1, 1: "free"}), "cost of computation 1"),
         (lambda: bm.myopic_voc(bm.infer(problem(cost=lambda c: -c))), "cost of computation 0"),
         (lambda: problem(loss=element), "exactly one"),
         (lambda: problem(computations=[0, 0]), "more than once"),

@@ -73,8 +73,8 @@ class Problem:
         if not callable(cost):
             if not isinstance(cost, Mapping):
                 positive("cost", cost)
-            elif not callable(self.computations):
-                for computation in self.computations:
+            else:
+                for computation in cost if callable(self.computations) else self.computations:
                     self.cost_of(computation, History())
 
     @property
