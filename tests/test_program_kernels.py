@@ -230,7 +230,7 @@ own_generator = np.random.default_rng(0)
 REFUSED = {
     "affine": (lambda p, c: p + normal("e", 0.0), "rewrite"),
     "clamped": (lambda p, c: normal("y", p).clamp(max=9.0), "rewrite"),
-    "censored": (lambda p, c: max(float(normal("y", p)), 0.0), "rewrite"),
+    "censored": (lambda p, c: max(float(normal("y", p)), 0.0), "censored .* as a Categorical"),
     "censored tensor": (lambda p, c: max(normal("y", p), torch.tensor(0.0)), "rewrite"),
     "threshold": (lambda p, c: 1.0 if normal("y", p) > 0 else 0.0, "rewrite"),
     "shifted in place": (lambda p, c: normal("y", p).add_(1), "rewrite"),
