@@ -154,7 +154,8 @@ class Belief:
         return fit, (self.problem, self.history)
 
     def __repr__(self) -> str:
-        return f"Belief(steps={len(self.history)}, method={self.method!r}, decision={self.decision!r}, risk={self.risk:.4g})"
+        stopping = f"decision={self.decision!r}, risk={self.risk:.4g}"
+        return f"Belief(steps={len(self.history)}, method={self.method!r}, {stopping})"
 
     # What follows serves the rest of the package.
 
