@@ -301,7 +301,9 @@ class ProductBeliefs(Beliefs):
         )
         # A step sums over counts to draw its outcome and to score it, and some strategies do so for all on offer.
         counts = max(part.counts if isinstance(part, Blocks) else 0 for part in self.parts)
-        sums = (2 + offered / 3) * max(0, counts - FEW_COUNTS) * (12 + decisions)
+        # An option of several readings is averaged over its points, about once in a rollout of a few steps.
+        points = POLICY_POINTS / 16 if len(self.catalogue.places) > 1 else 1
+        sums = (2 + offered / 3 * points) * max(0, counts - FEW_COUNTS) * (12 + decisions)
         return size, 1e-9 * (1000 + size + (offered * each + sums) * len(self.catalogue.places))
 
 
