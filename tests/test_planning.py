@@ -236,3 +236,15 @@ def test_huge_losses_keep_their_differences_when_decisions_depend_on_the_history
         return belief.decision, bm.dynamic_voc(belief, bm.Budget(2), rollouts=32, seed=0)[0].value
 
     assert found(1e9) == approx(found(0.0), abs=1e-3)
+
+
+def test_effort_counts_the_histories_that_changing_decisions_need():
+    asked = []
+
+    def decisions(history):
+        asked.append(history)
+        return ["none", *sorted(set(history.computations))]
+
+    problem = heavy_tailed(decisions=decisions, loss=lambda means, d: 0.0 if d == "none" else -means[d])
+    bm.dynamic_voc(bm.infer(problem, seed=0), bm.Price(0.01, budget=3), seconds=0.4, seed=0)
+    assert len(asked) < 4_000  # each history takes about 0.1 ms

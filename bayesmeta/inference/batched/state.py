@@ -19,6 +19,8 @@ from .menus import Menu, Rules
 
 # Outcomes averaged for a myopic value that has to be sampled because the decisions depend on them.
 SAMPLED_OUTCOMES = 16
+# The numbers in the beliefs that such values build at once.
+MAX_CHILD_NUMBERS = 2**23
 
 
 @dataclass(frozen=True)
@@ -204,9 +206,11 @@ class State:
     def step_seconds(self) -> float:
         """Roughly what one step of one row takes. A formula, so that effort doesn't depend on the clock."""
         offered = self.rules.root_menu.labels.shape[1]
-        seconds = self.rules.beliefs.footprint(offered)[1]
+        numbers, seconds = self.rules.beliefs.footprint(offered)
         if not self.rules.static:
             seconds += 3e-5 + offered * 3e-6 + self.rules.kernel_seconds
+        if not self.fixed_decisions and not self.beliefs.exact:  # every few steps, `myopic` builds all children
+            seconds += offered * SAMPLED_OUTCOMES * (3e-5 + 1e-8 * numbers) / 3
         return seconds
 
     @cached_property
@@ -253,13 +257,19 @@ class State:
         menu = self.menu
         if self.fixed_decisions:
             return self._weighed("myopic", None if slots is None else menu.options.take_along_dim(slots, 1))
-        rows, places = (self.open if slots is None else self.open.gather(1, slots)).nonzero().unbind(-1)
+        moves = (self.open if slots is None else self.open.gather(1, slots)).nonzero()
         values = self.budget.new_zeros(self.open.shape if slots is None else slots.shape)
-        if len(rows):
+        size = max(1, MAX_CHILD_NUMBERS // (self._branching * self.rules.beliefs.footprint(1)[0]))
+        for rows, places in (piece.T for piece in moves.split(size) if len(piece)):
             after = self.take(rows)._expected_best(places if slots is None else slots[rows, places])
             gains = after - self.best()[rows]
             values[rows, places] = gains * (gains.abs() > 1e-13 * after.abs())
         return values
+
+    @property
+    def _branching(self) -> int:
+        """Roughly how many outcomes a step has."""
+        return 2 if self.beliefs.exact else SAMPLED_OUTCOMES
 
     def _expected_best(self, slots: Tensor) -> Tensor:
         try:
