@@ -248,3 +248,23 @@ def test_effort_counts_the_histories_that_changing_decisions_need():
     problem = heavy_tailed(decisions=decisions, loss=lambda means, d: 0.0 if d == "none" else -means[d])
     bm.dynamic_voc(bm.infer(problem, seed=0), bm.Price(0.01, budget=3), seconds=0.4, seed=0)
     assert len(asked) < 4_000  # each history takes about 0.1 ms
+
+
+def test_a_tree_of_histories_is_refused_long_before_the_limit():
+    asked = set()
+
+    def cost(arm, history):
+        asked.add(history)
+        return 1
+
+    with pytest.raises(bm.LimitError, match="too large"):
+        bm.solve(coins(cost=cost), bm.Budget(40))
+    assert len(asked) < 100_000
+
+
+def test_a_tree_of_histories_that_ends_early_is_solved():
+    menu = lambda history: [0, 1] if len(history) < 7 else []
+    free = coins()
+    limited = bm.Problem(free.prior, free.observe, menu, decisions=range(2), utility=element)
+    found = bm.dynamic_voc(bm.infer(limited), bm.Budget(40))[0]
+    assert found.exact and found.value == approx(bm.solve(free, bm.Budget(7)).gain)

@@ -1,13 +1,18 @@
 """Bounds the effort of a Bellman recursion."""
 
 import math
+from collections.abc import Callable
+
+import numpy as np
 
 from ..core.objectives import Certificate, Objective
 from ..inference.batched.state import State
+from .transitions import Transitions
 
 MAX_TRANSITIONS = 40_000_000
 MAX_LAYER_NUMBERS = 150_000_000
 MAX_DEPTH = 100_000
+DIVES, MAX_DIVE = 16, 64
 
 
 class TooLarge(Exception):
@@ -29,13 +34,13 @@ class Allowance:
         cost = float(costs.max()) if len(costs) else 1.0
         self.steps_affordable = float(root.budget.max()) / cost if price else 0.0
         # The depth that the growth can be trusted to last to.
-        self.horizon = (
-            0.0 if isinstance(objective, Certificate) or not root.rules.static else float(root.budget.max()) / cost
-        )
+        self.horizon = 0.0 if isinstance(objective, Certificate) else float(root.budget.max()) / cost
         if price and self.horizon:
             self.horizon = min(self.horizon, float(root.headroom().max()) / (16 * price * cost))
         if root.done is not None:
             self.horizon = min(self.horizon, offered / 3)
+        # Functions of the history may end the growth at any depth, so only a look ahead can tell.
+        self.unscouted = not root.rules.static and root.rules.problem.order_matters and not shortlisted
 
     @property
     def per_state(self) -> float:
@@ -59,10 +64,41 @@ class Allowance:
         if states * self.numbers > MAX_LAYER_NUMBERS:
             raise TooLarge
 
+    def _worth_foreseeing(self, depth: int) -> bool:
+        return 3 <= depth < self.horizon and self.spent > 0.02 * self.limit
+
+    def scout(self, frontier: list[State], depth: int, moves: Callable[[State], Transitions]) -> None:
+        """Give up, once, if random dives from an unmerged `frontier` show far too many states below it.
+
+        Each dive's product of branchings is an unbiased count (Knuth, 1975), so by Markov's inequality most dives
+        are very unlikely to pass four times the limit when the truth is within it.
+        """
+        if not self.unscouted or not self._worth_foreseeing(depth):
+            return
+        self.unscouted, rng = False, np.random.default_rng(0)
+        sizes, most = np.array([len(state) for state in frontier]), 4 * self.limit / self.per_state
+        passed = 0
+        for state, dives in zip(frontier, rng.multinomial(DIVES, sizes / sizes.sum()), strict=True):
+            state = state.take(state.ids.new_tensor(rng.integers(len(state), size=dives)))
+            counts = np.full(dives, float(sizes.sum()))
+            for _ in range(depth, int(min(self.horizon, depth + MAX_DIVE)) if dives else 0):
+                steps = moves(state)
+                width = steps.gains.shape[1]
+                rows = (steps.moves // width).cpu().numpy()
+                own = np.array([rng.choice(np.flatnonzero(rows == row)) for row in np.unique(rows)], dtype=int)
+                counts = (counts * np.bincount(rows, minlength=len(counts)))[rows[own]]
+                passed += int((counts > most).sum())
+                own, counts = own[counts <= most], counts[counts <= most]
+                if not len(own):
+                    break
+                state = state.take(steps.moves[own] // width).updated(steps.moves[own] % width, steps.outcomes[own])
+        if passed > 0.75 * DIVES:
+            raise TooLarge
+
     def allow(self, states: int, depth: int) -> None:
         self.sizes.append(states)
         ahead = float(states)
-        if depth >= 3 and self.horizon > depth and self.spent > 0.02 * self.limit:
+        if self.root.rules.static and self._worth_foreseeing(depth):
             # Counts of merged histories grow like a power of the depth, whose exponent only rises.
             power = max(0.0, math.log(states / self.sizes[-2]) / math.log(depth / (depth - 1)))
             ahead = max(

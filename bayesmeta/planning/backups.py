@@ -81,6 +81,8 @@ class Backups:
         while frontier:
             try:
                 allowance.allow(len(keys), len(layers))
+                if math.isfinite(self.objective.budget) and not self._memos:  # else far fewer may be needed
+                    allowance.scout(frontier, len(layers), self._moves)
             except TooLarge:
                 if bounds is None or math.isfinite(self.objective.budget):
                     raise
@@ -117,6 +119,9 @@ class Backups:
         if self.shortlist is not None and crowd * considered.shape[1] > _CROWD:
             considered = considered & (self.shortlist(state) | state.last)
         return considered
+
+    def _moves(self, state: State) -> Transitions:
+        return transitions(state, self._considered(state, self._stops(state), 0), self.objective, drop_idle=True)
 
     def _expand(
         self, frontier: list[State], keys: np.ndarray, allowance: Allowance, depth: int
