@@ -192,3 +192,11 @@ def test_a_dask_cluster_survives_a_killed_worker(local_episodes, tmp_path):
     with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
         assert_frame_equal(spread_out(client.get_executor(pure=False), fatal_once), local_episodes)
     assert marker.exists()
+
+
+def test_a_world_must_score_the_same_kind_of_decision():
+    choosing = coins()
+    reporting = bm.Problem(choosing.prior, choosing.observe, range(2), loss=bm.LogLoss(lambda rates: rates.argmax()))
+    for problem, world in ((choosing, reporting), (reporting, choosing)):
+        with pytest.raises(bm.ArgumentError, match="LogLoss"):
+            bm.evaluate(problem, {"myopic": Myopic()}, bm.Budget(1), episodes=2, world=world)

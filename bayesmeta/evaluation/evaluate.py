@@ -13,6 +13,7 @@ from tqdm import tqdm
 from ..core import arguments, seeds
 from ..core.errors import ArgumentError
 from ..core.history import History, Step
+from ..core.losses import LogLoss
 from ..core.objectives import Objective, check_objective
 from ..core.problem import Problem
 from ..episodes import MAX_STEPS
@@ -61,6 +62,8 @@ def evaluate(
     options = _inference_options(inference, device)
     if world is not None:
         arguments.instance("world", world, Problem)
+        if isinstance(world.loss, LogLoss) != isinstance(problem.loss, LogLoss):
+            raise ArgumentError("LogLoss scores probabilities, so problem and world must both have it, or neither.")
     if executor is not None and not callable(getattr(executor, "submit", None)):
         raise ArgumentError(f"executor must be a concurrent.futures.Executor, not {arguments.brief(executor)}.")
     episodes, max_steps = (
