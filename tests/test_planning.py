@@ -268,3 +268,13 @@ def test_a_tree_of_histories_that_ends_early_is_solved():
     limited = bm.Problem(free.prior, free.observe, menu, decisions=range(2), utility=element)
     found = bm.dynamic_voc(bm.infer(limited), bm.Budget(40))[0]
     assert found.exact and found.value == approx(bm.solve(free, bm.Budget(7)).gain)
+
+
+@pytest.mark.parametrize("method", ["auto", "rollout"])
+def test_a_budget_too_small_for_a_sure_proof_is_still_spent_well(method):
+    prior = lambda: pyro.sample("box", dist.Categorical(torch.tensor([0.05, 0.05, 0.9])))
+    problem = bm.Problem(prior, lambda box, c: box == c, range(3), loss=bm.ZeroOne(lambda box: box))
+    objective, policy = bm.Certificate(budget=1), bm.policies.Dynamic(method=method)
+    assert bm.dynamic_voc(bm.infer(problem), objective, method=method, seed=0).best == 2
+    certified = bm.evaluate(problem, {"dynamic": policy}, objective, episodes=100, seed=0).episodes.certified
+    assert certified.mean() == approx(0.9, abs=4 * math.sqrt(0.9 * 0.1 / 100))

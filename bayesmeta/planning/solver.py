@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..core import arguments
@@ -55,7 +56,10 @@ def bounds(backups: Backups, state: State, seconds: float = SOLVE_SECONDS) -> tu
 def best_slots(state: State, objective: Objective, values: Tensor) -> Tensor:
     """The choice that dynamic VOCs `[B, M]` call for."""
     if isinstance(objective, Certificate):
-        return pick(state, 1 / (-values).clamp(1e-300, 1e300), must_pay=False)
+        scores, unsure = 1 / (-values).clamp(1e-300, 1e300), values.isinf().all(-1, keepdim=True)
+        if (unsure & state.open).any():  # every Q is infinite, yet a proof may still be likely
+            scores = torch.where(unsure, state.information() / state.menu.costs, scores)
+        return pick(state, scores, must_pay=False)
     scale = objective.price * state.menu.costs + state.means.amax(-1, keepdim=True).abs() * 1e-5
     return pick(state, values * (values.abs() > TIE_TOLERANCE * scale), must_pay=isinstance(objective, Price))
 
@@ -68,6 +72,9 @@ def tabulated(state: State, objective: Objective, estimates: dict[int, Estimate]
         estimates = {
             slot: estimate.shifted(-least if math.isfinite(least) else 0) for slot, estimate in estimates.items()
         }
+        if best is None and math.isinf(least):
+            slot = best_slots(state, objective, torch.full_like(state.menu.costs, least))
+            best = state.rules.labels[labels[int(slot)]]
         best = STOP if state.certified()[0] else best
     names = {slot: state.rules.labels[labels[slot]] for slot in sorted(estimates)}
     by_name = {name: estimates[slot] for slot, name in names.items()}
