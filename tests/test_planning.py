@@ -278,3 +278,15 @@ def test_a_budget_too_small_for_a_sure_proof_is_still_spent_well(method):
     assert bm.dynamic_voc(bm.infer(problem), objective, method=method, seed=0).best == 2
     certified = bm.evaluate(problem, {"dynamic": policy}, objective, episodes=100, seed=0).episodes.certified
     assert certified.mean() == approx(0.9, abs=4 * math.sqrt(0.9 * 0.1 / 100))
+
+
+def test_one_sided_tests_of_independent_bits_certify_only_if_both_values_can_show():
+    def problem(observe):
+        prior = lambda: pyro.sample("bits", dist.Bernoulli(torch.full((2,), 0.4)).to_event(1))
+        return bm.Problem(prior, observe, range(2), decisions=range(2), utility=element)
+
+    with pytest.raises(bm.ModelError, match="can't be certified"):
+        bm.solve(problem(lambda bits, c: pyro.sample("y", dist.Bernoulli(bits[c] / 2))), bm.Certificate())
+    erasing = torch.tensor([[0.5, 0.0, 0.5], [0.0, 0.5, 0.5]])
+    erased = problem(lambda bits, c: pyro.sample("y", dist.Categorical(erasing[bits[c].long()])))
+    assert bm.solve(erased, bm.Certificate()).loss == approx(2.0, abs=1e-6)  # either bit settles it, in two tries

@@ -4,6 +4,7 @@ import torch
 
 from ..core.errors import ModelError
 from ..core.objectives import Certificate, Objective
+from ..inference.batched.parts import Blocks
 from ..inference.batched.product import ProductBeliefs
 from ..inference.batched.state import State
 from ..inference.batched.weighted import WeightedBeliefs
@@ -49,12 +50,29 @@ def _revealable(root: State, beliefs: ProductBeliefs) -> bool:
         for r in readings
         if r.family == "finite" and not r.terms[1].all() and r.terms[1].sum(0).max() > r.terms[1].max(0).min()
     ]
-    if not root.rules.static or partial:  # then repeats and unlocking may do it, which only the search can tell
+    if not root.rules.static:  # unlocking may do it, which only the search can tell
         return True
+    if partial:  # repeats may do it
+        return any(reading.family != "finite" for reading in readings) or _exhaustible(root, beliefs)
     stream = torch.Generator().manual_seed(0)
     after = beliefs.take(root.ids.expand(64))
     for option in root.menu.options[root.menu.costs.isfinite()]:
         after, _ = after.drawn(
             option.expand(64), lambda _: torch.rand(64, generator=stream).to(root.budget) * 0.98 + 0.01
         )
+    return bool(after.flawless().any(-1).all())
+
+
+def _exhaustible(root: State, beliefs: ProductBeliefs) -> bool:
+    """Whether seeing every outcome that a world allows certifies, in a sample of worlds, for finite readings."""
+    part = next(part for part in beliefs.parts if isinstance(part, Blocks) and part.family.name == "finite")
+    possible = part.state[0].isfinite().double().cpu()
+    truths = torch.multinomial(possible, 64, True, generator=torch.Generator().manual_seed(0))
+    after = beliefs.take(root.ids.expand(64))
+    for option in root.menu.options[root.menu.costs.isfinite()]:
+        readings = beliefs.catalogue.kernels[int(option)].readings
+        allowed = [[r.terms[0][r.terms[1][:, value] > 0] for value in truths[r.block].tolist()] for r in readings]
+        for turn in range(max((len(values) for own in allowed for values in own), default=0)):
+            outcomes = [[float(values[turn % len(values)]) for values in own] for own in allowed]
+            after = after.updated(option.expand(64), root.budget.new_tensor(outcomes).T)
     return bool(after.flawless().any(-1).all())
