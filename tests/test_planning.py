@@ -290,3 +290,14 @@ def test_one_sided_tests_of_independent_bits_certify_only_if_both_values_can_sho
     erasing = torch.tensor([[0.5, 0.0, 0.5], [0.0, 0.5, 0.5]])
     erased = problem(lambda bits, c: pyro.sample("y", dist.Categorical(erasing[bits[c].long()])))
     assert bm.solve(erased, bm.Certificate()).loss == approx(2.0, abs=1e-6)  # either bit settles it, in two tries
+
+
+def test_a_reused_solution_meets_a_kernel_that_is_not_conjugate():
+    def tiring(rates, arm, history):
+        return pyro.sample("y", dist.Bernoulli(rates[arm] ** 2 if len(history) > 1 else rates[arm]))
+
+    problem, policy = coins(observe=tiring), bm.policies.Dynamic(rollouts=32)
+    assert policy(bm.infer(problem), bm.Budget(1)) == 0
+    assert policy(bm.infer(problem, [(0, 1)]), bm.Budget(3), seed=0) in (0, 1)
+    with pytest.raises(bm.LimitError, match="rollout"):
+        bm.solve(problem, bm.Budget(1)).q([(0, 1), (0, 1)])

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +22,7 @@ from ..inference.batched.base import Unlistable
 from ..inference.batched.state import State
 from ..inference.belief import Belief, infer
 from ..policy import Policy
+from ..program.structure.tracing import Unstructured
 from .allowance import MAX_TRANSITIONS, TooLarge
 from .backups import Backups
 from .certificates import check_certifiable
@@ -51,6 +53,15 @@ def bounds(backups: Backups, state: State, seconds: float = SOLVE_SECONDS) -> tu
             f"for large beliefs or functions of the history. A smaller budget may fit. {_USE_ROLLOUTS}"
         ) from None
     return lower, upper
+
+
+@contextmanager
+def _beyond_the_root() -> Iterator[None]:
+    """Extends a solution to states that it has not met, whose kernels may have no closed form."""
+    try:
+        yield
+    except Unstructured as reason:
+        raise LimitError(f"There is no exact solution at this history ({reason}). {_USE_ROLLOUTS}") from None
 
 
 def best_slots(state: State, objective: Objective, values: Tensor) -> Tensor:
@@ -131,6 +142,7 @@ class Solution:
         self.belief.problem.check_available(history, start)
         return self.belief.at(history).fitted() if len(history) > start else self.belief
 
+    @_beyond_the_root()
     def _estimates(self, history: History) -> tuple[State, dict[int, Estimate]]:
         state = self.state_at(history)
         at_root = len(history) == len(self.belief.history)
@@ -226,6 +238,7 @@ class Optimal(Policy):
             return super().__call__(belief, objective, seed=seed)
         return self.values(belief, objective).best
 
+    @_beyond_the_root()
     def values(self, belief: Belief, objective: Objective, seconds: float = SOLVE_SECONDS) -> Values:
         """Dynamic VOC at a belief that the solution `serves`."""
         state = self._solution.state_at(belief.history).with_budget(objective.budget)
