@@ -5,6 +5,7 @@ import numbers
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -59,6 +60,9 @@ class Policy(ABC):
         def act(root: State) -> Any:
             if isinstance(objective, Certificate) and root.certified()[0]:
                 return STOP
+            if belief.pending and root.done is not None:  # a once-only computation can't start twice
+                pending = root.done.new_tensor([computation in belief.pending for computation in root.rules.labels])
+                root = replace(root, done=root.done | pending) if len(pending) else root
             root = root.following_histories() if self.follows_histories else root
             policy = self._alone(root, objective, chosen_seed).begin(root)
             return action(root, int(policy.choose(root, objective, chosen_seed)))

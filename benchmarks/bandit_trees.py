@@ -48,9 +48,7 @@ def main():
             )
             seconds, regret = (time.process_time() - start) / arguments.episodes, result.episodes["loss"]
             baseline = baseline or regret.mean()
-            cells = (
-                f"{regret.mean():.3f} ± {regret.sem():.3f} | {regret.mean() / baseline:.2f} | {seconds:.3f}"
-            )
+            cells = f"{regret.mean():.3f} ± {regret.sem():.3f} | {regret.mean() / baseline:.2f} | {seconds:.3f}"
             print(f"| {budget} | {policy!r} | {cells} |", flush=True)
 
 

@@ -82,9 +82,7 @@ def training(runs=20, studies=20):
     replay = lambda config: rng.choice(results[config])
 
     def steered(seed):
-        study = bm.Study(
-            tutorial.problem, bm.Price(tutorial.PRICE, tutorial.BUDGET), tutorial.policy, seed=seed
-        )
+        study = bm.Study(tutorial.problem, bm.Price(tutorial.PRICE, tutorial.BUDGET), tutorial.policy, seed=seed)
         return study.run(replay), study.spent
 
     def same_model(repeats):
@@ -93,9 +91,7 @@ def training(runs=20, studies=20):
 
     methods = {"study": [steered(seed) for seed in range(studies)]}
     for n in (1, 2, 3):
-        methods[f"equal × {n}"] = [
-            (tutorial.best_of_equal_runs(replay, n), n * len(means)) for _ in range(400)
-        ]
+        methods[f"equal × {n}"] = [(tutorial.best_of_equal_runs(replay, n), n * len(means)) for _ in range(400)]
         methods[f"equal × {n}, with the study's model"] = [same_model(n) for _ in range(400)]
     for name, trials in methods.items():
         regrets = [100 * (max(means.values()) - means[config]) for config, _ in trials]
@@ -107,9 +103,7 @@ def training(runs=20, studies=20):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("topic", choices=["tell", "training"])
     torch.set_num_threads(1)
     {"tell": tell, "training": training}[parser.parse_args().topic]()

@@ -85,8 +85,7 @@ def python(code, *arguments):
     """Another process that runs `code` with this module's names, and whose output can be read."""
     return subprocess.Popen(
         [sys.executable, "-c", f"from study_problems import *\n{code}", *map(str, arguments)],
-        env=os.environ
-        | {"PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent)]), "OMP_NUM_THREADS": "1"},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(TESTS), str(TESTS.parent)]), "OMP_NUM_THREADS": "1"},
         stdout=subprocess.PIPE,
         text=True,
     )

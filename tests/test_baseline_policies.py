@@ -75,9 +75,7 @@ def one_armed(a, b, rival, price, runs, trials=1):
 
     @cache
     def going(a, b, runs):
-        probs = (
-            stats.betabinom.pmf(range(trials + 1), trials, a, b) if trials > 1 else (b / (a + b), a / (a + b))
-        )
+        probs = stats.betabinom.pmf(range(trials + 1), trials, a, b) if trials > 1 else (b / (a + b), a / (a + b))
         return sum(p * best(a + k, b + trials - k, runs - 1) for k, p in enumerate(probs)) - price
 
     def best(a, b, runs):
@@ -114,9 +112,7 @@ def test_policies_survive_pickling():
         assert (type(copy), repr(copy)) == (type(policy), repr(policy))
 
 
-@pytest.mark.parametrize(
-    "objective", [bm.Price(0.002, 40), bm.Price(0.002), bm.Price(1e-4, 7), bm.Budget(15)]
-)
+@pytest.mark.parametrize("objective", [bm.Price(0.002, 40), bm.Price(0.002), bm.Price(1e-4, 7), bm.Budget(15)])
 def test_blinkered_is_exact_for_beta_arms(objective):
     records = (3, 1), (1, 1), (0, 3), (6, 2)
     means = [(1 + heads) / (2 + heads + tails) for heads, tails in records]
@@ -154,9 +150,7 @@ def test_blinkered_is_optimal_when_there_is_one_computation():
         assert gaps["blinkered"] < 1e-9 < gaps["myopic"]
 
 
-@pytest.mark.parametrize(
-    ("price", "runs", "noise"), [(0.01, 3, 1.0), (0.002, 20, 2.0), (0.001, 120, 4.0), (0, 9, 1.0)]
-)
+@pytest.mark.parametrize(("price", "runs", "noise"), [(0.01, 3, 1.0), (0.002, 20, 2.0), (0.001, 120, 4.0), (0, 9, 1.0)])
 def test_blinkered_matches_a_fine_grid_for_gaussians(price, runs, noise):
     grid, rival = np.linspace(-7, 7, 7_001), 0.6
     values = stops = np.maximum(grid, rival)
@@ -207,8 +201,7 @@ def test_features_of_a_tree_match_enumeration():
     def value(known):
         known = [node for node in known if node != (0,)]
         worlds = [
-            dict(zip(known, signs, strict=True)) | {(0,): 1}
-            for signs in itertools.product((-1, 1), repeat=len(known))
+            dict(zip(known, signs, strict=True)) | {(0,): 1} for signs in itertools.product((-1, 1), repeat=len(known))
         ]
         return np.mean([max(w.get(p[:1], 0) + w.get(p, 0) for p in problem.decisions) for w in worlds]) - 1
 
@@ -245,9 +238,7 @@ def test_bmps_does_not_repeat_a_reveal():
 def test_a_tuned_cost_weight_makes_myopic_go_on():
     problem, objective = problems.gaussian_arms(3, noise=4.0), bm.Price(0.004, 60)
     tuned = policies.Myopic.tuned(problem, objective, episodes=5_000, seed=1)
-    result = bm.evaluate(
-        problem, {"tuned": tuned, "plain": policies.Myopic()}, objective, episodes=4_096, seed=0
-    )
+    result = bm.evaluate(problem, {"tuned": tuned, "plain": policies.Myopic()}, objective, episodes=4_096, seed=0)
     difference = result.compare("tuned", "plain")
     assert tuned.cost_weight < 1
     assert difference.value < -3 * difference.stderr
@@ -351,10 +342,7 @@ def test_softmax_gives_and_plays_boltzmann_probabilities():
     assert own(belief, objective) == pytest.approx(dict(zip([0, 1, 2, bm.STOP], expected, strict=True)))
     played = first_choices(policies.Softmax(temperature=0.05), belief, objective)
     assert played == pytest.approx(expected, abs=FOUR_ERRORS)
-    assert (
-        bm.evaluate(belief.problem, {"own": own}, bm.Budget(2), episodes=3, seed=0).summary()["steps"].item()
-        == 2
-    )
+    assert bm.evaluate(belief.problem, {"own": own}, bm.Budget(2), episodes=3, seed=0).summary()["steps"].item() == 2
 
 
 @pytest.mark.parametrize("kind", [policies.UCB1, policies.SequentialHalving, policies.OCBA, policies.Uniform])
@@ -413,9 +401,7 @@ def test_policies_refuse_what_they_cannot_serve():
     for policy in [*VALUE_RULES, policies.BMPS()]:
         with pytest.raises(bm.ArgumentError, match="Certificate"):
             policy(bm.infer(problems.bernoulli_tree(1)), bm.Certificate())
-    pairs = arms(
-        flat(3), lambda rates, arm: pyro.sample("y", dist.Bernoulli(rates[arm]).expand([2]).to_event(1))
-    )
+    pairs = arms(flat(3), lambda rates, arm: pyro.sample("y", dist.Bernoulli(rates[arm]).expand([2]).to_event(1)))
     with pytest.raises(bm.ArgumentError, match="single number"):
         policies.UCB1()(bm.infer(pairs), bm.Budget(3))
     assert policies.UCB1(means="posterior")(bm.infer(pairs, [(0, [1, 1])]), bm.Budget(3)) == 1

@@ -95,9 +95,7 @@ def undocumented(name, thing):
                 yield f"{name}.{member}"
 
 
-@pytest.mark.parametrize(
-    "module", [bm, bm.policies, bm.problems, bm.search], ids=lambda module: module.__name__
-)
+@pytest.mark.parametrize("module", [bm, bm.policies, bm.problems, bm.search], ids=lambda module: module.__name__)
 def test_public_names_have_docstrings(module):
     missing = [found for name in module.__all__ for found in undocumented(name, getattr(module, name))]
     assert not missing, ", ".join(sorted(missing))

@@ -25,9 +25,7 @@ def certify(task):
     return search.graph(*task, bm.Certificate(), admissible=True)
 
 
-@pytest.mark.parametrize(
-    "dress", [str, lambda text: "\ufeff" + text.replace("\n", " \r\n\r\n"), str.expandtabs]
-)
+@pytest.mark.parametrize("dress", [str, lambda text: "\ufeff" + text.replace("\n", " \r\n\r\n"), str.expandtabs])
 def test_a_scenario_has_its_stated_length(tmp_path, dress):
     grid = search.read_map(saved(tmp_path, dress(MAP)))
     (scenario,) = search.read_scenarios(saved(tmp_path, dress(SCENARIOS)))
@@ -152,10 +150,7 @@ def test_a_lower_price_buys_a_cheaper_path():
 
 def test_the_picture_marks_the_expanded_cells():
     grid = trap()
-    results = {
-        rule: search.graph(*grid.task((5, 60), (115, 60)), bm.Budget(900), rule=rule)
-        for rule in ("voc", "A*")
-    }
+    results = {rule: search.graph(*grid.task((5, 60), (115, 60)), bm.Budget(900), rule=rule) for rule in ("voc", "A*")}
     figure = search.plot_effort(grid, results)
     for ax, result in zip(figure.axes, results.values(), strict=False):
         ys, xs = np.nonzero(~ax.images[1].get_array().mask)

@@ -61,9 +61,7 @@ class Instance:
         else:
             numbers = [state.number for state in result.path]
             assert numbers[0] == 0 and numbers[-1] in self.goals
-            steps = [
-                min(c for *ends, c in self.edges if ends == [*step]) for step in itertools.pairwise(numbers)
-            ]
+            steps = [min(c for *ends, c in self.edges if ends == [*step]) for step in itertools.pairwise(numbers)]
             assert result.path_cost == pytest.approx(sum(steps))
         return result
 
@@ -76,9 +74,7 @@ def instances(draw, most_share=1.0):
         draw(st.sampled_from([(0, 1), (0, 0.1, 0.2, 3, 7), (1,)])),
     )
     tails = [rng.randrange(size) for _ in range(size * draw(st.integers(1, 6)))]
-    edges = [
-        (tail, min(size - 1, max(0, tail + rng.randint(-reach, reach))), rng.choice(costs)) for tail in tails
-    ]
+    edges = [(tail, min(size - 1, max(0, tail + rng.randint(-reach, reach))), rng.choice(costs)) for tail in tails]
     goals = {size - 1 - rng.randrange(1 + size // 4) for _ in range(draw(st.sampled_from([1, 1, 1, 3, 0])))}
     return Instance(edges, goals, [most_share * rng.choice([0, 1, rng.random()]) for _ in range(size)])
 
@@ -160,9 +156,7 @@ def test_a_common_residual_gives_the_order_of_g_plus_w_h(weight):
     residuals = [rng.gauss(0, 30) for _ in range(200)]
     by_hand = {n: np.maximum(25 - (g[n] + weight * h[n] + np.array(residuals)), 0).mean() for n in g}
     for node in g:
-        assert resolving_value(25, priority(g[node], h[node], weight), residuals) == pytest.approx(
-            by_hand[node]
-        )
+        assert resolving_value(25, priority(g[node], h[node], weight), residuals) == pytest.approx(by_hand[node])
     result = search.graph(*task, bm.Budget(99), rule=search.WeightedAStar(weight))
     assert result.expanded[1:] == sorted(g, key=by_hand.get, reverse=True)
 
@@ -182,15 +176,11 @@ def chain(cost=1.0, heuristic=lambda state: 0.0):
 @pytest.mark.parametrize("objective", [bm.Certificate(), bm.Price(0.1), bm.Budget(1e9)])
 def test_an_infinite_graph_stops_at_the_limit(rule, objective):
     branch = lambda state: [(2 * state, 1), (2 * state + 1, 1)]
-    result = search.graph(
-        1, branch, lambda s: False, lambda s: 1, objective, rule=rule, admissible=True, limit=500
-    )
+    result = search.graph(1, branch, lambda s: False, lambda s: 1, objective, rule=rule, admissible=True, limit=500)
     assert (result.reason, result.cost, result.path, result.certified) == ("limit", 500, None, False)
 
 
-@pytest.mark.parametrize(
-    "cost", [-1, -1e-9, math.nan, -math.inf, "1", None, np.float32("nan"), torch.tensor(-2.0)]
-)
+@pytest.mark.parametrize("cost", [-1, -1e-9, math.nan, -math.inf, "1", None, np.float32("nan"), torch.tensor(-2.0)])
 def test_a_bad_cost_names_its_edge(cost):
     with pytest.raises(bm.ModelError, match="edge from 0 to 1"):
         search.graph(*chain(cost), bm.Budget(5))

@@ -160,9 +160,7 @@ def test_no_label_becomes_a_formula(texts):
     history, file = bm.History((label, 1.0) for label in labels), io.StringIO(newline="")
     history.to_csv(file)
     for delimiter in ",;\t":
-        cells = [
-            cell for row in csv.reader(file.getvalue().splitlines(), delimiter=delimiter) for cell in row
-        ]
+        cells = [cell for row in csv.reader(file.getvalue().splitlines(), delimiter=delimiter) for cell in row]
         assert not any(cell.lstrip().startswith(tuple("=+-@")) for cell in cells)
     assert read(file.getvalue(), measured(labels)) == history
 

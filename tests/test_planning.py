@@ -301,3 +301,9 @@ def test_a_reused_solution_meets_a_kernel_that_is_not_conjugate():
     assert policy(bm.infer(problem, [(0, 1)]), bm.Budget(3), seed=0) in (0, 1)
     with pytest.raises(bm.LimitError, match="rollout"):
         bm.solve(problem, bm.Budget(1)).q([(0, 1), (0, 1)])
+
+
+def test_a_pending_computation_that_runs_once_is_not_chosen():
+    belief = bm.infer(coins(repeat=False)).awaiting([0])
+    policies = (bm.policies.Myopic(), bm.policies.Dynamic(), bm.solve(belief.problem, bm.Budget(2)).policy)
+    assert [policy(belief, bm.Budget(1)) for policy in policies] == [1, 1, 1]

@@ -294,4 +294,7 @@ def test_sampled_private_noise_is_not_called_exact():
     problem = against_known(lambda: pyro.sample("bit", dist.Bernoulli(0.5)), observe, 0.5)
     belief, draws = bm.infer(problem, seed=0), np.random.default_rng(0).gamma(2, 0.5, (2, 4_000_000))
     truth = ((1 / (1 + np.exp(-draws.prod(0)))).mean() - 0.5) / 4
-    assert belief.method == "smc" and abs((e := bm.myopic_voc(belief, seed=0)["test"]).value - truth) < 4.5 * e.stderr + 1e-4
+    assert (
+        belief.method == "smc"
+        and abs((e := bm.myopic_voc(belief, seed=0)["test"]).value - truth) < 4.5 * e.stderr + 1e-4
+    )

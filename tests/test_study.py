@@ -152,9 +152,7 @@ def test_values_average_over_the_pending_results(objective):
     study = bm.Study(problem, objective, first, history=[(1, 1)])
     study.ask(), study.ask()
     left, values = objective.after(2), study.recommend().values
-    after = [
-        bm.dynamic_voc(bm.infer(problem, [(1, 1), (0, a), (0, b)]), left) for a, b in [(0, 0), (0, 1), (1, 1)]
-    ]
+    after = [bm.dynamic_voc(bm.infer(problem, [(1, 1), (0, a), (0, b)]), left) for a, b in [(0, 0), (0, 1), (1, 1)]]
     for coin in range(3):  # a uniform coin shows 0, 1 or 2 heads with equal chances
         assert values[coin].exact
         assert values[coin].value == pytest.approx(sum(own[coin].value for own in after) / 3)

@@ -198,9 +198,7 @@ def test_sequential_halving_follows_its_schedule():
 
 
 def test_uct_explores_more_at_higher_kappa():
-    worse = [
-        tree(Arms(0.9, 0.1), bm.Budget(200), rule=UCT(k), seed=0).moves[1].simulations for k in (0.1, 20)
-    ]
+    worse = [tree(Arms(0.9, 0.1), bm.Budget(200), rule=UCT(k), seed=0).moves[1].simulations for k in (0.1, 20)]
     assert 3 * worse[0] < worse[1]
 
 

@@ -57,8 +57,6 @@ def test_stored_outputs_come_from_one_clean_run(path):
 
 @pytest.mark.parametrize("path", sorted(TUTORIALS.glob("*.py")), ids=lambda path: path.name)
 def test_script_runs(path, tmp_path):
-    run = subprocess.run(
-        [sys.executable, path], cwd=tmp_path, capture_output=True, text=True, timeout=TIMEOUT
-    )
+    run = subprocess.run([sys.executable, path], cwd=tmp_path, capture_output=True, text=True, timeout=TIMEOUT)
     assert run.returncode == 0, run.stderr
     assert run.stdout

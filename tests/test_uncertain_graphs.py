@@ -97,9 +97,7 @@ def test_a_policy_expands_what_the_same_rule_of_search_does(name, objective):
     heuristic = {"s": 3.0, "a": 1.9, "b": 1.3, "c": 0.7, "x": 3.1}
     problem, (policy, rule) = problems.uncertain_graph(EDGES, "s", "g", heuristic=heuristic), RULES[name]
     for costs, _ in WORLDS[::3]:
-        successors = lambda node, costs=costs: [
-            (head, c) for (tail, head), c in costs.items() if tail == node
-        ]
+        successors = lambda node, costs=costs: [(head, c) for (tail, head), c in costs.items() if tail == node]
         result = search.graph("s", successors, "g".__eq__, heuristic.get, objective, rule=rule)
         assert list(play(problem, policy, costs, objective).history.computations) == result.expanded
 

@@ -86,9 +86,7 @@ def exact_value(state, player):
     if state.is_terminal():
         return state.returns()[player]
     if state.current_player() == -1:
-        return sum(
-            chance * exact_value(state.after(move), player) for move, chance in state.chance_outcomes()
-        )
+        return sum(chance * exact_value(state.after(move), player) for move, chance in state.chance_outcomes())
     values = [exact_value(state.after(action), player) for action in state.legal_actions()]
     return max(values) if state.current_player() == player else min(values)
 

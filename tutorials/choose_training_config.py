@@ -17,9 +17,7 @@ import torch
 
 import bayesmeta as bm
 
-CONFIGS = list(
-    itertools.product(["0.003", "0.01", "0.03", "0.1", "0.3"], [8, 24, 72])
-)  # learning rate, width
+CONFIGS = list(itertools.product(["0.003", "0.01", "0.03", "0.1", "0.3"], [8, 24, 72]))  # learning rate, width
 BUDGET = 15  # training runs: one for each configuration, if they were shared equally
 PRICE = 0.0005  # a run is worth doing if it adds this much expected accuracy
 
@@ -86,9 +84,7 @@ def main(path=None):
     seeds = itertools.count(1_000)
     fresh = lambda config: train(config, next(seeds))
     choices += [("equal runs", best_of_equal_runs(fresh, n), n * len(CONFIGS)) for n in (1, 3)]
-    scores = {
-        config: [fresh(config) for _ in range(25)] for config in dict.fromkeys(c for _, c, _ in choices)
-    }
+    scores = {config: [fresh(config) for _ in range(25)] for config in dict.fromkeys(c for _, c, _ in choices)}
     print("method      runs  choice         its accuracy over 25 new runs")
     for method, config, runs in choices:
         mean, error = statistics.mean(scores[config]), statistics.stdev(scores[config]) / 5

@@ -79,9 +79,7 @@ class History(Sequence[Step]):
         return tables.read_frame(frame, problem, cls(), decimal)
 
     @classmethod
-    def read_csv(
-        cls, path: Any, problem: Any, *, decimal: str | None = None, encoding: str = "utf-8-sig"
-    ) -> "History":
+    def read_csv(cls, path: Any, problem: Any, *, decimal: str | None = None, encoding: str = "utf-8-sig") -> "History":
         """The results in a CSV file's columns `computation` and `outcome`.
 
         A row that `problem` doesn't offer or rules out raises a `HistoryError` that names its line.

@@ -86,6 +86,4 @@ class Certificate(Objective):
 def check_objective(objective: Any) -> None:
     """Refuse anything but the three objectives."""
     if not isinstance(objective, Budget | Price | Certificate):
-        raise ArgumentError(
-            f"objective must be Budget(budget), Price(price) or Certificate(), not {brief(objective)}."
-        )
+        raise ArgumentError(f"objective must be Budget(budget), Price(price) or Certificate(), not {brief(objective)}.")

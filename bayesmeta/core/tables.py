@@ -131,9 +131,7 @@ def _read(
         one_of("decimal", decimal, (".", ","))
     model, sheet = _model_of(problem), _Sheet(header)
     repeats_header = lambda cells: all(isinstance(cell, str) for cell in cells) and list(cells) == header
-    rows = [
-        (name, cells) for name, cells in rows if not all(map(_blank, cells)) and not repeats_header(cells)
-    ]
+    rows = [(name, cells) for name, cells in rows if not all(map(_blank, cells)) and not repeats_header(cells)]
     count("The number of rows", len(rows), least=0, most=MAX_ROWS)
     numbers = Numbers(sheet.outcome_texts(rows), decimal, "," if delimiter == ";" else ".")
     fixed = None if callable(problem.computations) else Labels(problem.computations)
@@ -177,9 +175,7 @@ class _Sheet:
 
     def computation(self, cells: Sequence[Any]) -> Any:
         if extra := [cell for cell in cells[self._width :] if not _blank(cell)]:
-            raise HistoryError(
-                f"{brief(extra[0])} stands past the last column. Quote a cell that holds the delimiter."
-            )
+            raise HistoryError(f"{brief(extra[0])} stands past the last column. Quote a cell that holds the delimiter.")
         cell = _listed(_cell(cells, self._computation))
         return tuple(cell) if isinstance(cell, list) else cell
 

@@ -87,9 +87,9 @@ class Analysis:
             raise Unstructured(prior)
         structure = prior.structure
         finite = list(structure.groups) == ["finite"]
-        if finite and (self.problem.reads_history or len(structure.groups["finite"].prior) == 1):
-            if self._enumerated is not None:
-                raise Unstructured("enumeration is as quick")
+        simple = finite and (self.problem.reads_history or len(structure.groups["finite"].prior) == 1)
+        if simple and self._enumerated is not None:
+            raise Unstructured("enumeration is as quick")
         try:
             structure.kernels(self.problem.available(history), history)
             if finite and isinstance(structure.utility, str) and self._enumerated is not None:

@@ -50,7 +50,9 @@ class Sampled(Policy):
         return slots
 
 
-def _entries(race: Race, state: State, base: Tensor, rates: Tensor, racing: list[bool], seed: int) -> dict[int, list[Script]]:
+def _entries(
+    race: Race, state: State, base: Tensor, rates: Tensor, racing: list[bool], seed: int
+) -> dict[int, list[Script]]:
     """The scripts to race in each row that has a choice to make. The base policy's own comes first."""
     objective = race.roller.objective
     doubtful = state.open.any(-1)

@@ -234,7 +234,7 @@ class Optimal(Policy):
 
     def __call__(self, belief: Belief, objective: Objective, *, seed: int | None = None) -> Any:
         arguments.instance("belief", belief, Belief)
-        if not self.serves(belief, objective):
+        if belief.pending or not self.serves(belief, objective):
             return super().__call__(belief, objective, seed=seed)
         return self.values(belief, objective).best
 

@@ -24,9 +24,7 @@ from ..policy import Policy
 def check_ends(policy: Policy, root: State, objective: Objective) -> None:
     """Refuse an objective under which a policy with no stopping rule would never end."""
     if math.isinf(objective.budget) and root.rules.problem.repeat:
-        raise ArgumentError(
-            f"{policy!r} has no stopping rule, so it needs a finite budget. {objective} has none."
-        )
+        raise ArgumentError(f"{policy!r} has no stopping rule, so it needs a finite budget. {objective} has none.")
 
 
 class ArmPolicy(Policy):
@@ -47,15 +45,11 @@ class ArmPolicy(Policy):
     def _pairs(self, root: State) -> dict[Label, Label]:
         problem = root.rules.problem
         if callable(problem.computations) or callable(problem.decisions):
-            raise ArgumentError(
-                f"{self!r} needs computations and decisions that don't depend on the history."
-            )
+            raise ArgumentError(f"{self!r} needs computations and decisions that don't depend on the history.")
         computations, decisions = set(problem.computations), set(root.beliefs.decisions)
         for computation, decision in (self.arms or {}).items():
             if computation not in computations or (problem.decisions and decision not in decisions):
-                raise ArgumentError(
-                    f"arms pairs {computation!r} with {decision!r}, but the problem has no such pair."
-                )
+                raise ArgumentError(f"arms pairs {computation!r} with {decision!r}, but the problem has no such pair.")
         pairs = self.arms or {c: c for c in problem.computations if c in decisions}
         if not pairs:
             raise ArgumentError(
@@ -122,9 +116,7 @@ class TallyPolicy(ArmPolicy):
 
     needs_outcomes = False  # even with posterior means
 
-    def __init__(
-        self, arms: Mapping[Label, Label] | None = None, means: str = "sample", decide: str = "bayes"
-    ) -> None:
+    def __init__(self, arms: Mapping[Label, Label] | None = None, means: str = "sample", decide: str = "bayes") -> None:
         super().__init__(arms)
         self.means = arguments.one_of("means", means, ("sample", "posterior"))
         self.decide = arguments.one_of("decide", decide, ("bayes", "own"))
@@ -142,9 +134,7 @@ class TallyPolicy(ArmPolicy):
         for computation, outcome in start.rules.root.history:
             if computation in arms:
                 reward = 0.0 if counted else float(outcome)
-                _count(
-                    tally, root.ids * 0, root.ids * 0 + arms[computation], root.budget.new_tensor([reward])
-                )
+                _count(tally, root.ids * 0, root.ids * 0 + arms[computation], root.budget.new_tensor([reward]))
         self._tally = tally.repeat(1, len(start), 1)
 
     def _directions(self, root: State) -> Tensor:
@@ -194,9 +184,7 @@ class TallyPolicy(ArmPolicy):
 
     def prepared(self, root: State, objective: Objective, seed: int) -> Policy:
         if self.decide == "own" and root.beliefs.logarithmic:
-            raise ArgumentError(
-                f"{self!r} picks an arm, but LogLoss needs probabilities. Use decide='bayes'."
-            )
+            raise ArgumentError(f"{self!r} picks an arm, but LogLoss needs probabilities. Use decide='bayes'.")
         return super().prepared(root, objective, seed)
 
     def __call__(self, belief: Belief, objective: Objective, *, seed: int | None = None) -> Any:

@@ -29,9 +29,7 @@ class UCB1(TallyPolicy):
         kappa: 4 is the published rule, for rewards in [0, 1]. Multiply it by the square of a wider range.
     """
 
-    def __init__(
-        self, kappa: float = 4.0, *, arms: Arms = None, means: str = "sample", decide: str = "bayes"
-    ) -> None:
+    def __init__(self, kappa: float = 4.0, *, arms: Arms = None, means: str = "sample", decide: str = "bayes") -> None:
         self.kappa = checked_kappa(kappa)
         super().__init__(arms, means, decide)
 
@@ -40,9 +38,7 @@ class UCB1(TallyPolicy):
         totals, places = counts.sum(-1).clamp_min(1).unique(return_inverse=True)
         # The bonus of an arm sampled once; it falls as the root of the count.
         bonus = counts.new_tensor([uct_score(0.0, 1, total, self.kappa) for total in totals.tolist()])
-        return (self.estimates(state) + bonus[places, None] / counts.sqrt()).masked_fill(
-            counts == 0, torch.inf
-        )
+        return (self.estimates(state) + bonus[places, None] / counts.sqrt()).masked_fill(counts == 0, torch.inf)
 
 
 class Thompson(ArmPolicy):
@@ -106,9 +102,7 @@ class TopTwoThompson(Thompson):
         if len(rows):
             behind = draws.take_along_dim(leaders[..., None], -1) - draws
             distance = (behind.mean(1) / behind.std(1)).nan_to_num(1e300, 1e300)
-            chosen[rows] = (
-                distance.masked_fill(~playable[rows], torch.inf).scatter(1, leaders, torch.inf).argmin(-1)
-            )
+            chosen[rows] = distance.masked_fill(~playable[rows], torch.inf).scatter(1, leaders, torch.inf).argmin(-1)
         return chosen
 
 
@@ -173,23 +167,15 @@ class OCBA(TallyPolicy):
 
     needs_outcomes = True
 
-    def __init__(
-        self, initial: int = 5, *, arms: Arms = None, means: str = "sample", decide: str = "bayes"
-    ) -> None:
+    def __init__(self, initial: int = 5, *, arms: Arms = None, means: str = "sample", decide: str = "bayes") -> None:
         self.initial = arguments.count("initial", initial)
         super().__init__(arms, means, decide)
 
     def scores(self, state: State, playable: Tensor, seed: int) -> Tensor:
         counts, means, squares = self.counts(state), self.estimates(state), self._tally[2, state.ids]
         total, arms = counts.sum(-1, keepdim=True), counts.shape[1]
-        cost = (state.menu.costs.masked_fill(~state.open, 0).sum(-1) / state.open.sum(-1).clamp_min(1))[
-            :, None
-        ]
-        first = (
-            ((total + state.budget[:, None] / cost + COST_TOLERANCE) / (2 * arms))
-            .floor()
-            .clamp(1, self.initial)
-        )
+        cost = (state.menu.costs.masked_fill(~state.open, 0).sum(-1) / state.open.sum(-1).clamp_min(1))[:, None]
+        first = ((total + state.budget[:, None] / cost + COST_TOLERANCE) / (2 * arms)).floor().clamp(1, self.initial)
         pooled = squares.sum(-1, keepdim=True) / (total - arms).clamp_min(1)
         variances = (squares + pooled.masked_fill(pooled == 0, 1)) / counts.clamp_min(1)
         top, leader = means.max(-1, keepdim=True)

@@ -116,9 +116,7 @@ class InformationGain(Policy):
             policy._weights = self._guessing.beliefs.take(0 * start.ids).weights  # type: ignore[attr-defined]
         return policy
 
-    _tracked: (
-        Tensor  # the episodes whose posterior the `_weights` on the guessing problem's worlds still cover
-    )
+    _tracked: Tensor  # the episodes whose posterior the `_weights` on the guessing problem's worlds still cover
     _weights: Tensor
 
     def _guesses(self, ids: Tensor) -> State:

@@ -74,6 +74,8 @@ class Dynamic(Policy):
     def __call__(self, belief: Belief, objective: Objective, *, seed: int | None = None) -> Any:
         arguments.instance("belief", belief, Belief)
         check_objective(objective)
+        if belief.pending and not belief.problem.repeat:
+            return super().__call__(belief, objective, seed=seed)
         solved = self._solved
         if solved is not None and solved.serves(belief, objective):
             with suppress(LimitError):

@@ -22,9 +22,7 @@ class StoppingPolicy(Policy):
 
     def prepared(self, root: State, objective: Objective, seed: int) -> Policy:
         if isinstance(objective, Certificate):
-            raise ArgumentError(
-                f"{self!r} can't serve Certificate, where myopic VOC has no meaning. Use Dynamic()."
-            )
+            raise ArgumentError(f"{self!r} can't serve Certificate, where myopic VOC has no meaning. Use Dynamic().")
         return self
 
 

@@ -36,9 +36,7 @@ class Softmax:
 
     def __init__(self, values: Valuer = myopic_voc, temperature: float = 1.0) -> None:
         if not callable(values):
-            raise ArgumentError(
-                f"values must be a function (belief, objective), not {arguments.brief(values)}."
-            )
+            raise ArgumentError(f"values must be a function (belief, objective), not {arguments.brief(values)}.")
         self.values, self.temperature = values, arguments.positive("temperature", temperature)
 
     def __getnewargs__(self) -> tuple[Any, ...]:
@@ -52,9 +50,7 @@ class Softmax:
         with seeds.ambient(seeds.resolve(seed)):
             values = self.values(belief, objective)
         if not isinstance(values, Values):
-            raise PolicyError(
-                f"values must return a Values, as myopic_voc does, not {arguments.brief(values)}."
-            )
+            raise PolicyError(f"values must return a Values, as myopic_voc does, not {arguments.brief(values)}.")
         scores: dict[Any, float] = {c: values[c].value for c in values if objective.affords(values.costs[c])}
         if isinstance(objective, Price) or not scores:
             scores[STOP] = 0.0

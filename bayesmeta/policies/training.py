@@ -127,8 +127,6 @@ class Trainer:
                 reach = (high - low) / 2 / 2**number / (4 if len(ranges) == 1 else 1)
                 centres = elite.log().clamp(low, high)[torch.arange(count - ELITES) % 2]
                 candidates = torch.cat([elite, (centres + reach * (2 * spread(count - ELITES) - 1)).exp()])
-            gains = self.simulate(candidates, max(1, episodes * share // shares), seeds.derive(seed, number))[
-                0
-            ]
+            gains = self.simulate(candidates, max(1, episodes * share // shares), seeds.derive(seed, number))[0]
             candidates = candidates[gains.round(decimals=12).argsort(descending=True, stable=True)]
         return candidates[0].tolist()

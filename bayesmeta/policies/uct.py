@@ -87,17 +87,13 @@ def _returns(history: History) -> list[tuple[Path, float]]:
             totals |= reached
             returns.append((path, max(reached.values())))
         elif outcome is not None:
-            raise PolicyError(
-                f"UCT needs a number or a vector, but {computation!r} gave {arguments.brief(outcome)}."
-            )
+            raise PolicyError(f"UCT needs a number or a vector, but {computation!r} gave {arguments.brief(outcome)}.")
     values = [value for _, value in returns] or [0.0]
     low, width = min(values), max(values) - min(values) or 1.0
     return [(path, (value - low) / width) for path, value in returns]
 
 
-def _descend(
-    labels: Iterable[Label], returns: list[tuple[Path, float]], rank: Rank, rng: random.Random
-) -> Any:
+def _descend(labels: Iterable[Label], returns: list[tuple[Path, float]], rank: Rank, rng: random.Random) -> Any:
     """Follow the highest ranked moves until one of `labels` is reached."""
     targets, depth = {_path(label): label for label in labels}, 0
     paths = list(targets)

@@ -68,9 +68,7 @@ def bandit_tree(
     )
 
 
-def expansion_tree(
-    rewards: Sequence[Sequence[float]] = ((-1, 1), (-2, 2), (-4, 4)), branching: int = 2
-) -> Problem:
+def expansion_tree(rewards: Sequence[Sequence[float]] = ((-1, 1), (-2, 2), (-4, 4)), branching: int = 2) -> Problem:
     """A tree that is known only as far as it has been expanded. A move at depth d earns one of `rewards[d]`.
 
     A computation expands a node, once: it shows the rewards of the node's moves, as a vector, and makes its
@@ -82,9 +80,7 @@ def expansion_tree(
     except (TypeError, ValueError):
         values = []
     if not values or not all(len(level) and level.isfinite().all() for level in values):
-        raise ArgumentError(
-            f"rewards must list finite numbers for each depth, not {arguments.brief(rewards)}."
-        )
+        raise ArgumentError(f"rewards must list finite numbers for each depth, not {arguments.brief(rewards)}.")
     levels = _levels(len(values), branching)
     inner = [node for level in levels[:-1] for node in level]
     places = {node: place for place, node in enumerate(inner)}
@@ -94,9 +90,7 @@ def expansion_tree(
     ]
 
     def prior() -> Tensor:
-        return torch.cat(
-            [values[depth][pyro.sample(f"depth_{depth}", law)] for depth, law in enumerate(laws)]
-        )
+        return torch.cat([values[depth][pyro.sample(f"depth_{depth}", law)] for depth, law in enumerate(laws)])
 
     def frontier(history: History) -> list[Path]:
         expanded = set(history.computations)

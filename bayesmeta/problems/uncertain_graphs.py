@@ -78,13 +78,9 @@ class UncertainGraph(Problem):
 
     def _world(self) -> dict[str, Tensor]:
         draws = enumerate(self._laws.values())
-        costs = torch.stack(
-            [values[pyro.sample(f"edge_{n}", dist.Categorical(odds))] for n, (values, odds) in draws]
-        )
+        costs = torch.stack([values[pyro.sample(f"edge_{n}", dist.Categorical(odds))] for n, (values, odds) in draws])
         steps = torch.cat([costs, torch.tensor([math.inf], dtype=costs.dtype)])[self._between]
-        to_go = torch.tensor(
-            [0.0 if node == self.goal else math.inf for node in self._out], dtype=costs.dtype
-        )
+        to_go = torch.tensor([0.0 if node == self.goal else math.inf for node in self._out], dtype=costs.dtype)
         for _ in self._out:
             to_go = torch.minimum(to_go, (steps + to_go).amin(-1))
         return {"costs": costs, "optimum": to_go[0].clamp(max=self.penalty)}
@@ -161,9 +157,7 @@ def uncertain_lattice(
     rows: int = 2, columns: int = 3, costs: Costs = (1, 4), *, penalty: float | None = None
 ) -> UncertainGraph:
     """An `uncertain_graph` of `(row, column)` nodes, crossed corner to corner by moves right and down."""
-    rows, columns = (
-        arguments.count(*size, most=MAX_EDGES) for size in (("rows", rows), ("columns", columns))
-    )
+    rows, columns = (arguments.count(*size, most=MAX_EDGES) for size in (("rows", rows), ("columns", columns)))
     edges = {
         ((row, column), head): costs
         for row, column in itertools.product(range(rows), range(columns))
@@ -180,15 +174,12 @@ def _law(edge: Edge, costs: Any) -> dict[float, float]:
         values = [arguments.real(f"A cost of edge {edge!r}", value) for value in values]
         costs = {value: values.count(value) / len(values) for value in values}
     law = {
-        arguments.real(f"A cost of edge {edge!r}", cost): arguments.real(
-            f"A probability of edge {edge!r}", odds
-        )
+        arguments.real(f"A cost of edge {edge!r}", cost): arguments.real(f"A probability of edge {edge!r}", odds)
         for cost, odds in costs.items()
     }
     if not math.isclose(sum(law.values()), 1, abs_tol=1e-6) or min(*law, *law.values()) < 0:
         raise ArgumentError(
-            f"Edge {edge!r} needs costs of at least 0, with probabilities that sum to 1, not "
-            f"{arguments.brief(law)}."
+            f"Edge {edge!r} needs costs of at least 0, with probabilities that sum to 1, not {arguments.brief(law)}."
         )
     return {cost: odds for cost, odds in law.items() if odds > 0}
 
@@ -196,9 +187,7 @@ def _law(edge: Edge, costs: Any) -> dict[float, float]:
 def _estimates(heuristic: Any, nodes: list[Label], goal: Label) -> dict[Label, float]:
     if not isinstance(heuristic, Mapping):
         raise ArgumentError(f"heuristic must map nodes to numbers, not {arguments.brief(heuristic)}.")
-    return {
-        node: arguments.real(f"heuristic[{node!r}]", heuristic.get(node)) for node in nodes if node != goal
-    }
+    return {node: arguments.real(f"heuristic[{node!r}]", heuristic.get(node)) for node in nodes if node != goal}
 
 
 def _shortest_paths(costs: dict[Edge, float], source: Label) -> dict[Label, tuple[float, tuple[Label, ...]]]:

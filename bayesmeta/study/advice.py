@@ -106,9 +106,7 @@ class Advice:
             reasons = [self._why_wait()]
         else:
             reasons = self._why_run()
-        stopping = (
-            "The decision has" if self.choice is STOP else f"Stopping now would choose {self._decision}, with"
-        )
+        stopping = "The decision has" if self.choice is STOP else f"Stopping now would choose {self._decision}, with"
         reasons.append(f"{stopping} an expected loss of {self.risk:.4g}.")
         # If perfect information leaves no loss, the two are one quantity, and two figures would only confuse.
         same = math.isclose(self.evpi.value, self.risk, rel_tol=1e-6, abs_tol=4 * self.evpi.stderr)
@@ -137,16 +135,12 @@ class Advice:
         how = "exact" if value.exact else "an estimate; the best plan may gain more"
         top = max(self.values, key=lambda computation: self.values[computation].value)
         if isinstance(self.objective, Certificate):
-            extra = (
-                f"a proof expected to cost {-value.value:.4g} more than the" if value.value < -1e-9 else "the"
-            )
+            extra = f"a proof expected to cost {-value.value:.4g} more than the" if value.value < -1e-9 else "the"
             reasons = [f"{cost}, and starts {extra} cheapest proof{'' if value.exact else ' found'}."]
         else:
             net = "net value" if isinstance(self.objective, Price) else "value"
             after = "the pending results and " * bool(self.pending)
-            reasons = [
-                f"{cost}. Its {net}, allowing for {after}the steps that may follow, is {value} ({how})."
-            ]
+            reasons = [f"{cost}. Its {net}, allowing for {after}the steps that may follow, is {value} ({how})."]
         if self.ties:
             exactly = all(self.values[c].exact for c in (self.choice, *self.ties))
             reasons.append(f"It is tied{'' if exactly else ', within error,'} with {_listed(self.ties)}.")
@@ -186,9 +180,7 @@ class Advice:
         rows = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in self._rows()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        reasons = [
-            textwrap.fill(text, 100, initial_indent="- ", subsequent_indent="  ") for text in self.reasons
-        ]
+        reasons = [textwrap.fill(text, 100, initial_indent="- ", subsequent_indent="  ") for text in self.reasons]
         return "\n".join([self.headline, *reasons, *([""] if table else []), *table])
 
     def _repr_html_(self) -> str:
@@ -213,9 +205,7 @@ class Advice:
             if self.values:
                 now = self.value or max(self.values.values(), key=float)
                 name = f"{'next choice' if self.value else 'best computation'} (bars: two standard errors)"
-                ax.errorbar(
-                    self.spent, now.value, 2 * now.stderr, fmt="D", color=COLOURS[3], capsize=3, label=name
-                )
+                ax.errorbar(self.spent, now.value, 2 * now.stderr, fmt="D", color=COLOURS[3], capsize=3, label=name)
         ax.axhline(0, color="grey", linewidth=0.8)
         ax.set_title(textwrap.shorten(self.headline, 70), parse_math=False)
         ax.set(xlabel="cost spent", ylabel="loss, in the problem's units")

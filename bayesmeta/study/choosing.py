@@ -53,8 +53,7 @@ class Chooser:
     def __init__(self, policy: Callable[..., Any] | None) -> None:
         if isinstance(policy, type) or not (policy is None or callable(policy)):
             raise ArgumentError(
-                f"policy must be a function of (belief, objective), such as policies.Myopic(), not "
-                f"{brief(policy)}."
+                f"policy must be a function of (belief, objective), such as policies.Myopic(), not {brief(policy)}."
             )
         self._policy = Dynamic() if policy is None else policy
         self._options = self._policy.options if isinstance(self._policy, Dynamic) else Options()
@@ -127,9 +126,7 @@ class Chooser:
         if not costs:
             return WAIT
         if type(policy) is Myopic:
-            return choose_with_pending(
-                belief, objective, seed, myopic_price=policy.cost_weight * objective.price
-            ).best
+            return choose_with_pending(belief, objective, seed, myopic_price=policy.cost_weight * objective.price).best
         return _elected(policy, belief, objective, seed, costs)
 
 
@@ -139,27 +136,17 @@ def _with_ties_parted(values: Values, belief: Belief, objective: Objective) -> V
     Over a long horizon all first steps look alike, and the luckiest estimate is all but a random pick.
     """
     cheapest = min(values.costs.values())
-    if (
-        values.best is STOP
-        or not values[values.best].stderr
-        or not objective.after(cheapest).affords(cheapest)
-    ):
+    if values.best is STOP or not values[values.best].stderr or not objective.after(cheapest).affords(cheapest):
         return values
-    rivals = [
-        c for c in tied_with(values.best, values) if values[c].value > 0 or not isinstance(objective, Price)
-    ]
+    rivals = [c for c in tied_with(values.best, values) if values[c].value > 0 or not isinstance(objective, Price)]
     if not rivals:
         return values
     tied = [values.best, *rivals]
-    rates = belief.plan(
-        objective.budget, lambda root: base_rates(root, root.budget.new_ones(1), tied, objective)
-    )
+    rates = belief.plan(objective.budget, lambda root: base_rates(root, root.budget.new_ones(1), tied, objective))
     return Values(values, values.quantity, values.costs, objective, tied[int(rates.argmax())])
 
 
-def _elected(
-    policy: Policy, belief: Belief, objective: Objective, seed: int, costs: dict[Label, float]
-) -> Any:
+def _elected(policy: Policy, belief: Belief, objective: Objective, seed: int, costs: dict[Label, float]) -> Any:
     """What the policy would run after most of the pending results; `WAIT` if it mostly can't start now."""
     votes: Counter[Any] = Counter()
     fantasies = list(fantasy_beliefs(belief, VOTERS, seed))

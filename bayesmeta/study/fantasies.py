@@ -76,9 +76,7 @@ def _after(found: Fantasies, computation: object, seed: int) -> Fantasies:
         order = torch.randperm(DRAWN, generator=seeds.generator(seeds.derive(seed, "order", element)))
         return _strata(DRAWN, seeds.derive(seed, element), weights)[order]
 
-    return Fantasies(
-        states.take(rows).drawn(slots[rows], uniforms), weights.new_full((DRAWN,), 1 / DRAWN), False
-    )
+    return Fantasies(states.take(rows).drawn(slots[rows], uniforms), weights.new_full((DRAWN,), 1 / DRAWN), False)
 
 
 def fantasy_beliefs(belief: Belief, count: int, seed: int) -> Iterator[Belief]:

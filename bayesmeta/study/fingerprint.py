@@ -152,9 +152,7 @@ class _Probe:
             outcome = self.problem.run_kernel(theta, computation, history)
             parts = outcome if isinstance(outcome, Mapping) else {None: outcome}
             for name in sorted(parts, key=repr):
-                self._note(
-                    aspect, repr(name), *(leaf for leaf in tree_leaves(parts[name]) if leaf is not None)
-                )
+                self._note(aspect, repr(name), *(leaf for leaf in tree_leaves(parts[name]) if leaf is not None))
             return outcome
 
         return self._call(aspect, observe)

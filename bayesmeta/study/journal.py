@@ -37,18 +37,14 @@ class Journal:
         inference: Mapping[str, Any] | None,
     ) -> None:
         if not isinstance(inference, Mapping | None) or set(inference or ()) - set(INFERENCE_OPTIONS):
-            raise ArgumentError(
-                f"inference is a dict with keys among {INFERENCE_OPTIONS}, not {brief(inference)}."
-            )
+            raise ArgumentError(f"inference is a dict with keys among {INFERENCE_OPTIONS}, not {brief(inference)}.")
         self.problem = problem
         self.inference = {name: value for name, value in (inference or {}).items() if value is not None}
         self.storage = None if path is None else Storage(path)
         self.lock = threading.RLock()
         self._labels = None if callable(problem.computations) else {c: c for c in problem.computations}
         self.ledger = Ledger()
-        self._fitted: tuple[Belief, tuple[int, int]] | None = (
-            None  # and the anchor and rewrites that it is for
-        )
+        self._fitted: tuple[Belief, tuple[int, int]] | None = None  # and the anchor and rewrites that it is for
         header = self.storage.header() if self.storage else None
         self.seed = header["seed"] if header and seed is None else seeds.resolve(seed)
         if self.storage is None:
@@ -73,18 +69,12 @@ class Journal:
         self._fitted = belief, (len(past), 0)
         return [Event("past", n, *step, place=n, refit=True, time=now) for n, step in enumerate(past)]
 
-    def _check_same(
-        self, storage: Storage, header: dict[str, Any], own: dict[str, Any], past: History
-    ) -> None:
+    def _check_same(self, storage: Storage, header: dict[str, Any], own: dict[str, Any], past: History) -> None:
         remedy = "To go on with this one, start a study at another path with history=old_study.history."
         if (aspect := difference(header["problem"], own["problem"])) is not None:
-            raise storage.refusal(
-                f"holds a study of another problem, which differs in its {aspect}. {remedy}"
-            )
+            raise storage.refusal(f"holds a study of another problem, which differs in its {aspect}. {remedy}")
         if header["objective"] != own["objective"]:
-            then, now = (
-                "{kind}(price={price}, budget={budget})".format(**side["objective"]) for side in (header, own)
-            )
+            then, now = ("{kind}(price={price}, budget={budget})".format(**side["objective"]) for side in (header, own))
             raise storage.refusal(f"holds a study with the objective {then}, not {now}. {remedy}")
         self.sync()
         began = History((e.computation, e.outcome) for e in self.ledger.events if e.kind == "past")
@@ -135,9 +125,7 @@ class Journal:
             return None
 
     def infer(self, history: History) -> Belief:
-        return infer(
-            self.problem, history, **{"seed": seeds.derive(self.seed, "inference"), **self.inference}
-        )
+        return infer(self.problem, history, **{"seed": seeds.derive(self.seed, "inference"), **self.inference})
 
     def belief(self) -> Belief:
         """The belief at the ledger's history: inferred at its anchor, and updated a step at a time since."""
@@ -207,9 +195,7 @@ class Journal:
             order = self.ledger.order
             steps = [*order[: event.place], event.step, *order[event.place + (event.kind == "correct") :]]
             blamed = steps[found[0]]
-            clash = (
-                "" if blamed == event.step else f"The result for step {event.step} conflicts with another. "
-            )
+            clash = "" if blamed == event.step else f"The result for step {event.step} conflicts with another. "
             raise HistoryError(f"{clash}Step {blamed}{found[1]} Nothing was recorded.") from None
 
 

@@ -127,9 +127,7 @@ def _favourites(fantasies: Fantasies, objective: Objective) -> list[int]:
     return merits.argsort(descending=True, stable=True)[:MAX_ROLLED].tolist()
 
 
-def _rolled(
-    fantasies: Fantasies, favourites: list[int], objective: Objective, options: Options, seed: int
-) -> Tensor:
+def _rolled(fantasies: Fantasies, favourites: list[int], objective: Objective, options: Options, seed: int) -> Tensor:
     """Rollouts of the `favourites` in every fantasy. The others are valued as if a stop followed."""
     states, seconds = fantasies.states, options.effort(VALUES_SECONDS).seconds
     origin = states.take(fantasies.weights.argmax()[None])
@@ -238,9 +236,7 @@ def _not_worth_waiting(
     follow a useless one. So starting now is compared both with waiting and with throwing the cost away.
     """
     states = table.fantasies.states
-    unlocks = (
-        not states.rules.static and (states.open.sum(-1) > (_slots(states, list(costs)) >= 0).sum(-1)).any()
-    )
+    unlocks = not states.rules.static and (states.open.sum(-1) > (_slots(states, list(costs)) >= 0).sum(-1)).any()
     if not objective.price and not unlocks:  # the budget has no other use
         return ranked[:1]
     waiting, budget = table.best(objective), float(states.budget[0])

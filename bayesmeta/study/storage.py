@@ -124,8 +124,7 @@ class Storage:
     def _length(self, database: sqlite3.Connection, known: int) -> int:
         """How many events there are, in a file that must still hold the `known` ones."""
         identity, length = database.execute(
-            "SELECT value, (SELECT coalesce(max(number) + 1, 0) FROM events) "
-            "FROM study WHERE name = 'identity'"
+            "SELECT value, (SELECT coalesce(max(number) + 1, 0) FROM events) FROM study WHERE name = 'identity'"
         ).fetchone() or (None, 0)
         if identity != self._identity or length < known:
             raise self.refusal("has been replaced since this Study opened it. Open it again.")
@@ -165,9 +164,7 @@ def encoded(value: Any) -> str:
 
     def array(item: Any) -> Any:
         if not isinstance(item, torch.Tensor):
-            raise ArgumentError(
-                f"A stored study needs strings, integers or tuples as labels, not {brief(item)}."
-            )
+            raise ArgumentError(f"A stored study needs strings, integers or tuples as labels, not {brief(item)}.")
         return item.tolist()
 
     return json.dumps({"parts": list(value.items())} if isinstance(value, dict) else value, default=array)
@@ -186,8 +183,6 @@ def _row(number: int, event: Event) -> tuple[Any, ...]:
 
 def _event(kind: Any, step: int, computation: str, outcome: str, *rest: Any) -> Event:
     shown = _decoded(outcome)
-    shown = (
-        shown if isinstance(shown, dict) and kind == "stop" else (label if kind == "stop" else plain)(shown)
-    )
+    shown = shown if isinstance(shown, dict) and kind == "stop" else (label if kind == "stop" else plain)(shown)
     event = Event(kind, step, label(_decoded(computation)), shown, *rest)
     return dataclasses.replace(event, refit=bool(event.refit))

@@ -197,16 +197,12 @@ class Study:
             computation = self._journal.offered(move.choice)
             cost = self.problem.cost_of(computation, ledger.history)
             value = None if move.values is None else move.values[computation].value
-            return Event(
-                "ask", len(ledger.records), computation, cost=cost, value=value, worker=workers.current()
-            )
+            return Event("ask", len(ledger.records), computation, cost=cost, value=value, worker=workers.current())
 
         event = self._journal.commit(propose)
         return event if event is not None and event.kind == "ask" else moves[-1].choice
 
-    def tell(
-        self, computation: Label, outcome: Any, *, cost: float | None = None, step: int | None = None
-    ) -> None:
+    def tell(self, computation: Label, outcome: Any, *, cost: float | None = None, step: int | None = None) -> None:
         """Record a result, asked for or not. If this raises, nothing has changed.
 
         Args:
@@ -222,19 +218,13 @@ class Study:
 
         self._journal.commit(propose)
 
-    def fail(
-        self, computation: Label, *, cost: float | None = None, step: int | None = None, note: str = ""
-    ) -> None:
+    def fail(self, computation: Label, *, cost: float | None = None, step: int | None = None, note: str = "") -> None:
         """Charge the cost of a computation that gave no result. `cost=0` cancels one that never started."""
         self._journal.commit(
-            lambda ledger: replace(
-                self._answer(ledger, "fail", label(computation), cost, step), note=str(note)
-            )
+            lambda ledger: replace(self._answer(ledger, "fail", label(computation), cost, step), note=str(note))
         )
 
-    def _answer(
-        self, ledger: Ledger, kind: Any, computation: Label, cost: float | None, step: int | None
-    ) -> Event:
+    def _answer(self, ledger: Ledger, kind: Any, computation: Label, cost: float | None, step: int | None) -> Event:
         """The event that closes the step which a `tell` or `fail` is about."""
         if cost is not None and not 0 <= (cost := arguments.real("cost", cost)) < math.inf:
             raise ArgumentError(f"cost must be a finite number of at least 0, not {cost}.")
@@ -251,9 +241,7 @@ class Study:
         if record.computation != computation:
             raise HistoryError(f"Step {step} is computation {record.computation!r}, not {computation!r}.")
         if record.status not in ("pending", "failed"):
-            raise HistoryError(
-                f"Step {step} has a result already. To replace it, use correct({step}, outcome)."
-            )
+            raise HistoryError(f"Step {step} has a result already. To replace it, use correct({step}, outcome).")
         return Event(kind, record.step, record.computation, cost=record.cost if cost is None else cost)
 
     def correct(self, step: int, outcome: Any) -> None:
@@ -262,9 +250,7 @@ class Study:
         def propose(ledger: Ledger) -> Event:
             record = _record(ledger, step)
             if record.status in ("pending", "failed"):
-                raise HistoryError(
-                    f"Step {step} is {record.status}, so it has no result to correct. Use tell()."
-                )
+                raise HistoryError(f"Step {step} is {record.status}, so it has no result to correct. Use tell().")
             with naming_step(record.step, record.computation):
                 place = ledger.order.index(record.step)
                 return Event("correct", record.step, record.computation, plain(outcome), place=place)
@@ -278,9 +264,7 @@ class Study:
         pending. Call `run` again to go on: it begins with the pending steps that no one else is working on.
         """
         if not callable(compute):
-            raise ArgumentError(
-                f"compute must be a function of the computation, not {arguments.brief(compute)}."
-            )
+            raise ArgumentError(f"compute must be a function of the computation, not {arguments.brief(compute)}.")
         waited = 0.0
         while (event := self._journal.commit(_resumed) or self._ask()) is not STOP:
             if event is not WAIT:
@@ -289,8 +273,7 @@ class Study:
                 continue
             if waited < QUIET_SECONDS <= waited + POLL_SECONDS:
                 warnings.warn(
-                    f"Waiting for other workers' results of {self.pending}. If they are gone, call fail() "
-                    "for each.",
+                    f"Waiting for other workers' results of {self.pending}. If they are gone, call fail() for each.",
                     stacklevel=2,
                 )
             time.sleep(POLL_SECONDS if waited < QUIET_SECONDS else 1.0)

@@ -144,21 +144,15 @@ def _shifts(part: Blocks, draws: int, seed: int) -> Tensor:
         return (state[..., 1:].sqrt().float() * _normal_slices(draws).to(state.device)[ranks])[:, :, None]
     if isinstance(family, BetaFamily):
         distinct, places = np.unique(torch.view_as_complex(state.contiguous()).cpu(), return_inverse=True)
-        slices = torch.stack([_beta_slices(z.real, z.imag, draws) for z in distinct.tolist()]).to(
-            state.device
-        )
-        return slices[ranks.new_tensor(places).view(state.shape[:2])].take_along_dim(ranks[None], -1)[
-            :, :, None
-        ]
+        slices = torch.stack([_beta_slices(z.real, z.imag, draws) for z in distinct.tolist()]).to(state.device)
+        return slices[ranks.new_tensor(places).view(state.shape[:2])].take_along_dim(ranks[None], -1)[:, :, None]
     means = family.features(state)
     if isinstance(family, FiniteFamily):
         chosen = quantile_index(means[:, :, None], (ranks + 0.5) / draws)[:, :, None]
         sampled = (chosen == torch.arange(means.shape[-1], device=state.device)[:, None]).float()
     else:
         states = state[:, :, None].expand(-1, -1, draws, -1).cpu().numpy()
-        sampled = (
-            torch.from_numpy(family.sample(states, np.random.default_rng(seed))).to(state.device).mT.float()
-        )
+        sampled = torch.from_numpy(family.sample(states, np.random.default_rng(seed))).to(state.device).mT.float()
     return sampled - sampled.mean(-1, keepdim=True)
 
 

@@ -34,9 +34,7 @@ class Coins:
         enough = trials * (rival * (1 - rival)).clamp_min(0) / charges.clamp_min(1e-300) - 1
         return ((enough - a - b) / trials).ceil().clamp_min(1)
 
-    def values(
-        self, a: Tensor, b: Tensor, rival: Tensor, trials: Tensor, charges: Tensor, runs: Tensor
-    ) -> Tensor:
+    def values(self, a: Tensor, b: Tensor, rival: Tensor, trials: Tensor, charges: Tensor, runs: Tensor) -> Tensor:
         """`[Q]`, with at most `runs` runs of `trials` flips each."""
         questions = torch.stack([a, b, rival, trials, charges, runs * trials], -1)
         keys, places = row_keys(questions).unique(return_inverse=True)
@@ -77,14 +75,10 @@ def _all_flips(a: Tensor, b: Tensor, rival: Tensor, trials: Tensor, charges: Ten
     return (logs.exp() * gains).sum(-1) / (a + b + flips)[:, 0]
 
 
-def _best_stopping(
-    a: Tensor, b: Tensor, rival: Tensor, trials: Tensor, charges: Tensor, flips: Tensor
-) -> Tensor:
+def _best_stopping(a: Tensor, b: Tensor, rival: Tensor, trials: Tensor, charges: Tensor, flips: Tensor) -> Tensor:
     """Backward induction one flip at a time, with a choice to stop wherever a run ends. Longest first."""
     longest, single = int(flips[0]), bool((trials == 1).all())
-    reaching = torch.searchsorted(
-        -flips[:, 0], -torch.arange(longest + 2, device=a.device).double(), right=True
-    )
+    reaching = torch.searchsorted(-flips[:, 0], -torch.arange(longest + 2, device=a.device).double(), right=True)
     counts, heads = reaching.tolist(), a + torch.arange(longest + 1, device=a.device)
     values, totals = torch.empty_like(heads), a + b
     for level in range(longest, -1, -1):

@@ -49,9 +49,7 @@ class Grid:
         self.costs = table.astype(float)
         if not (self.costs > 0).all():
             y, x = np.argwhere(~(self.costs > 0))[0]
-            raise ArgumentError(
-                f"Cell ({x}, {y}) costs {table[y, x]}. Use a cost above 0, or inf to block it."
-            )
+            raise ArgumentError(f"Cell ({x}, {y}) costs {table[y, x]}. Use a cost above 0, or inf to block it.")
         self.costs.flags.writeable = False
         self.height, self.width = table.shape
         # A blocked border saves checking the bounds; halves add up to a move's mean cost.
@@ -90,13 +88,9 @@ class Grid:
         try:
             x, y = map(operator.index, cell)
         except (TypeError, ValueError):
-            raise ArgumentError(
-                f"{name} must be a pair of whole numbers (x, y), not {brief(cell)}."
-            ) from None
+            raise ArgumentError(f"{name} must be a pair of whole numbers (x, y), not {brief(cell)}.") from None
         if not (0 <= x < self.width and 0 <= y < self.height):
-            raise ArgumentError(
-                f"{name} ({x}, {y}) is off the map, {self.width} wide and {self.height} high."
-            )
+            raise ArgumentError(f"{name} ({x}, {y}) is off the map, {self.width} wide and {self.height} high.")
         if self.costs[y, x] == math.inf:
             raise ArgumentError(f"{name} ({x}, {y}) is a blocked cell. x is the column and y the row.")
         return x, y
@@ -145,7 +139,5 @@ def _arrangement(name: str, tiles: Any) -> Tiles:
     if len(board) > MAX_TILES:
         raise LimitError(f"{name} has {len(board):,} squares, past the limit of {MAX_TILES:,}.")
     if len(board) < 4 or math.isqrt(len(board)) ** 2 != len(board) or sorted(board) != [*range(len(board))]:
-        raise ArgumentError(
-            f"{name} must hold each of 0 … n² − 1 once, for a side n ≥ 2, not {brief(board)}."
-        )
+        raise ArgumentError(f"{name} must hold each of 0 … n² − 1 once, for a side n ≥ 2, not {brief(board)}.")
     return board

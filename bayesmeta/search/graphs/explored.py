@@ -58,9 +58,7 @@ class Explored:
         try:
             hash(start)
         except TypeError:
-            raise ArgumentError(
-                f"States must be hashable, such as tuples; start is {brief(start)}."
-            ) from None
+            raise ArgumentError(f"States must be hashable, such as tuples; start is {brief(start)}.") from None
         self._add(start, 0.0, -1)
         self._update_incumbent([0])
 

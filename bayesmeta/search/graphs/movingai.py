@@ -39,17 +39,13 @@ def read_map(path: str | os.PathLike[str], terrain: Mapping[str, float] | None =
     split = next((index for index, (_, text) in enumerate(lines) if text.lower() == "map"), 0)
     header = {text.split()[0].lower(): text.split()[-1].lower() for _, text in lines[:split]}
     if not all(header.get(name, "").isdecimal() for name in ("height", "width")):
-        raise ArgumentError(
-            f"{path} must start with the lines 'type octile', 'height H', 'width W' and 'map'."
-        )
+        raise ArgumentError(f"{path} must start with the lines 'type octile', 'height H', 'width W' and 'map'.")
     if header.get("type", "octile") != "octile":
         raise ArgumentError(f"{path} has type {header['type']!r}; only 'octile' maps can be read.")
     height, width, rows = int(header["height"]), int(header["width"]), lines[split + 1 :]
     for number, text in rows:
         if unknown := sorted(set(text) - costs.keys()):
-            raise ArgumentError(
-                f"{path}, line {number}: unknown terrain {unknown[0]!r}. Give its cost in terrain=."
-            )
+            raise ArgumentError(f"{path}, line {number}: unknown terrain {unknown[0]!r}. Give its cost in terrain=.")
         if len(text) != width:
             raise ArgumentError(f"{path}, line {number}: {len(text)} cells, but the width is {width}.")
     if len(rows) != height:
@@ -71,9 +67,7 @@ def read_scenarios(path: str | os.PathLike[str]) -> list[Scenario]:
                 f"goal y and optimal length, separated by tabs or spaces, but found {brief(text)}."
             )
         width, height, x, y, goal_x, goal_y = map(int, row.groups()[2:8])
-        scenarios.append(
-            Scenario(int(row[1]), row[2], width, height, (x, y), (goal_x, goal_y), float(row[9]))
-        )
+        scenarios.append(Scenario(int(row[1]), row[2], width, height, (x, y), (goal_x, goal_y), float(row[9])))
     return scenarios
 
 

@@ -115,9 +115,7 @@ def _rule(rule: Any) -> GraphRule:
     if isinstance(rule, GraphRule):
         return rule
     if rule is None or isinstance(rule, str):
-        spelling = "".join(
-            filter(str.isalpha, ("voc" if rule is None else rule).lower().replace("*", "star"))
-        )
+        spelling = "".join(filter(str.isalpha, ("voc" if rule is None else rule).lower().replace("*", "star")))
         for name, make in RULES.items():
             if spelling in (name.replace("_", ""), make.__name__.lower()):
                 return make()

@@ -93,9 +93,7 @@ class Game:
         pairs = list(state.chance_outcomes())
         total = sum(probability for _, probability in pairs)
         if not abs(total - 1) < PROBABILITY_TOLERANCE or min(probability for _, probability in pairs) < 0:
-            raise ModelError(
-                f"chance_outcomes() gave {brief(pairs)}; probabilities must be ≥ 0 and sum to 1."
-            )
+            raise ModelError(f"chance_outcomes() gave {brief(pairs)}; probabilities must be ≥ 0 and sum to 1.")
         pairs = [pair for pair in pairs if pair[1] > 0]
         return [outcome for outcome, _ in pairs], [float(probability / total) for _, probability in pairs]
 
@@ -229,9 +227,7 @@ def _declared_bounds(state: Any) -> tuple[float, float]:
     if players == 2 and utility.endswith(("GENERAL_SUM", "IDENTICAL")):
         raise ArgumentError(f"The game is {utility}, but two players' returns must have a constant sum.")
     if players == 2 and sight.endswith("IMPERFECT_INFORMATION"):
-        raise ArgumentError(
-            "The game has imperfect information, but the search lets both players see it all."
-        )
+        raise ArgumentError("The game has imperfect information, but the search lets both players see it all.")
     if chance.endswith("SAMPLED_STOCHASTIC"):
         raise ArgumentError("The game hides its randomness. Tree search needs chance_outcomes() to list it.")
     if hasattr(game, "min_utility") and hasattr(game, "max_utility"):

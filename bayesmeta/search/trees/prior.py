@@ -78,14 +78,10 @@ class TreePrior:
             raise ArgumentError("solved needs a position with two or more moves that don't end the game.")
         total, noise, level, shared, residual = torch.stack(usable).mean(0).tolist()
         if total <= 0:
-            raise ArgumentError(
-                "Every evaluation of each solved position was the same, so there is no scale."
-            )
+            raise ArgumentError("Every evaluation of each solved position was the same, so there is no scale.")
         shared = min(max(shared, 0.0), max(level, 0.0))
         deviation = lambda variance: math.sqrt(max(variance / total, LEAST_FITTED**2))
-        return cls(
-            deviation(level - shared), math.sqrt(shared / total), deviation(residual), deviation(noise)
-        )
+        return cls(deviation(level - shared), math.sqrt(shared / total), deviation(residual), deviation(noise))
 
 
 def _example(example: Any) -> tuple[Any, Mapping[Any, float]]:
@@ -102,9 +98,7 @@ def _moments(
     legal, runs = game.actions(game.start), {}
     for action, value in exact.items():
         if action not in legal or not math.isfinite(real(f"The value of action {action!r}", value)):
-            raise ArgumentError(
-                f"Solved moves must be legal and have finite values, not {action!r}: {value}."
-            )
+            raise ArgumentError(f"Solved moves must be legal and have finite values, not {action!r}: {value}.")
         after = game.start.clone()
         after.apply_action(action)
         if not after.is_terminal():

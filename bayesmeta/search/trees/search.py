@@ -89,17 +89,13 @@ def tree(
     check_objective(objective)
     chosen = tree_rule(rule)
     if MAX_BUDGET < objective.budget < math.inf:
-        raise LimitError(
-            f"A budget of {objective.budget:,.0f} simulations is past the limit of {MAX_BUDGET:,}."
-        )
+        raise LimitError(f"A budget of {objective.budget:,.0f} simulations is past the limit of {MAX_BUDGET:,}.")
     game = Game(state, evaluator, bounds, random.Random(derive(resolve(seed), "tree")))
     grown = chosen.plant(game, objective.budget)
     reason = _run(grown, objective)
     by_action = {move.action: move for move in grown.root.children}
     ordered = [by_action[action] for action in game.start.legal_actions()]
-    moves = {
-        move.action: MoveSummary(move.visits, grown.value(move), move.low, move.high) for move in ordered
-    }
+    moves = {move.action: MoveSummary(move.visits, grown.value(move), move.low, move.high) for move in ordered}
     return TreeResult(
         grown.decision().action, grown.root.visits, reason, reason == "certified", moves, chosen, grown.root
     )

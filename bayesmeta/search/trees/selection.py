@@ -44,7 +44,5 @@ class BayesUCTTree(BeliefTree):
 
     def redirect(self, node: BeliefNode, means: list[float]) -> None:
         optimism = 2 * log(node.visits + 1)
-        scores = [
-            mean + sqrt(optimism * child.variance) for mean, child in zip(means, node.open, strict=False)
-        ]
+        scores = [mean + sqrt(optimism * child.variance) for mean, child in zip(means, node.open, strict=False)]
         node.next = node.open[scores.index(max(scores))]
