@@ -11,6 +11,7 @@ from botorch.models import SingleTaskGP
 from botorch.optim import optimize_acqf
 from gpytorch.kernels import RBFKernel
 from gpytorch.means import ZeroMean
+from gpytorch.settings import skip_posterior_variances
 
 import bayesmeta as bm
 from models import gaussian_process as gp
@@ -40,9 +41,12 @@ def botorch_model(points, steps):
 def botorch_myopic(points):
     """The knowledge gradient of every point, from 256 fantasies, maximised over the grid."""
     model, grid = botorch_model(points, history(points))
-    fantasies = model.fantasize(grid[:, None], qKnowledgeGradient(model, num_fantasies=256).sampler)
-    means = fantasies.posterior(grid).mean[..., 0]
-    return (means.amax(-1).mean(0) - model.posterior(grid).mean.max()).numpy()
+    sampler, best = qKnowledgeGradient(model, num_fantasies=256).sampler, []
+    for point in grid[:, None].split(1):  # larger batches are slower
+        fantasies = model.fantasize(point, sampler)
+        with skip_posterior_variances():
+            best.append(fantasies.posterior(grid).mean[..., 0].amax(-1).mean(0))
+    return (torch.cat(best) - model.posterior(grid).mean.max()).numpy()
 
 
 def botorch_two_steps():
@@ -95,13 +99,6 @@ def our_myopic(problem):
 def main():
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    problem = gp.make_problem(100)
-    ours, known = timed(lambda: our_myopic(problem), 20)
-    new = timed(lambda: our_myopic(gp.make_problem(100)), 5)[1]
-    theirs, peer = timed(lambda: botorch_myopic(100), 3)
-    print(f"K = 100: BoTorch {peer:.3f} s (off by up to {np.abs(theirs - ours).max() / ours.max():.1%})")
-    print(f"  ours {1e3 * known:.2f} ms ({peer / known:.0f}x); new problem {1e3 * new:.1f} ms ({peer / new:.1f}x)")
-
     problem, moments = gp.make_problem(1_000), [moment.numpy() for moment in gp.moments(1_000)]
     _, new, peak = measured(lambda: our_myopic(problem))
     (ours, known), (theirs, peer) = (
@@ -110,6 +107,13 @@ def main():
     )
     print(f"K = 1,000: compiled {1e3 * peer:.0f} ms; ours {1e3 * known:.0f} ms ({known / peer:.1f} times as long)")
     print(f"  largest difference {np.abs(ours - theirs).max():.1e}; new problem {new:.2f} s, peak {peak:.2f} GB")
+
+    problem = gp.make_problem(100)
+    ours, known = timed(lambda: our_myopic(problem), 20)
+    new = timed(lambda: our_myopic(gp.make_problem(100)), 5)[1]
+    theirs, peer = timed(lambda: botorch_myopic(100), 3)
+    print(f"K = 100: BoTorch {peer:.3f} s (off by up to {np.abs(theirs - ours).max() / ours.max():.1%})")
+    print(f"  ours {1e3 * known:.2f} ms ({peer / known:.0f}x); new problem {1e3 * new:.1f} ms ({peer / new:.1f}x)")
 
     runs = [
         timed(lambda s=seed: bm.dynamic_voc(bm.infer(gp.make_problem(41)), bm.Budget(2), seed=s)) for seed in range(5)

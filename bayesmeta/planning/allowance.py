@@ -7,6 +7,7 @@ import numpy as np
 
 from ..core.objectives import Certificate, Objective
 from ..inference.batched.state import State
+from ..inference.batched.weighted import WeightedBeliefs
 from .transitions import Transitions
 
 MAX_TRANSITIONS = 40_000_000
@@ -26,13 +27,17 @@ class Allowance:
         offered, price = root.open.shape[1], objective.price
         self.limit, self.spent, self.transitions = seconds, 0.0, 0
         self.numbers = root.rules.beliefs.footprint(offered)[0] + (0 if root.rules.static else 100)
-        self.per_transition = 1.2e-7 + self.numbers * 3e-9 + (0 if root.rules.static else 5e-6)
+        each = 1.2e-8 if isinstance(root.beliefs, WeightedBeliefs) else 3e-9
+        self.per_transition = 1.2e-7 + self.numbers * each + (0 if root.rules.static else 5e-6)
         self.root, self.weighing = root, 1 if shortlisted or not root.rules.static else 0.2
         self.branching = 2.0 * offered
         self.sizes: list[int] = []
         costs = root.menu.costs[root.menu.costs.isfinite()]
         cost = float(costs.max()) if len(costs) else 1.0
         self.steps_affordable = float(root.budget.max()) / cost if price else 0.0
+        # From this depth every move is the last, and is valued without its transitions.
+        summed = root.rules.static and not isinstance(objective, Certificate)
+        self.last_layer = float(root.budget.max()) / root.rules.cheapest - 1.999 if summed else math.inf
         # The depth that the growth can be trusted to last to.
         self.horizon = 0.0 if isinstance(objective, Certificate) else float(root.budget.max()) / cost
         if price and self.horizon:
@@ -98,14 +103,15 @@ class Allowance:
     def allow(self, states: int, depth: int) -> None:
         self.sizes.append(states)
         ahead = float(states)
+        if 2 <= depth < self.horizon - 1:  # growth seldom falls by three quarters in one step
+            self.hold(states * states // self.sizes[-2] // 4)
         if self.root.rules.static and self._worth_foreseeing(depth):
             # Counts of merged histories grow like a power of the depth, whose exponent only rises.
             power = max(0.0, math.log(states / self.sizes[-2]) / math.log(depth / (depth - 1)))
-            ahead = max(
-                ahead,
-                states * depth / (power + 1) * math.expm1(min(99, (power + 1) * math.log(self.horizon / depth))) / 4,
-            )
-        seconds = self.spent + ahead * (self.per_state + self.branching * self.per_transition)
-        transitions = self.transitions + ahead * self.branching
+            rise = math.expm1(min(99, (power + 1) * math.log(self.horizon / depth)))
+            ahead = max(ahead, states * depth / (power + 1) * rise / 4)
+        branching = self.branching if depth < self.last_layer else 0
+        seconds = self.spent + ahead * (self.per_state + branching * self.per_transition)
+        transitions = self.transitions + ahead * branching
         if seconds > self.limit or transitions > MAX_TRANSITIONS or depth > MAX_DEPTH:
             raise TooLarge

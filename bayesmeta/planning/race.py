@@ -76,13 +76,14 @@ class Race:
         """Group means as in `score`, which candidates were never dropped, and those ones' group size."""
         means = state.budget.new_zeros(len(rows), GROUPS)
         alive = running = torch.ones_like(rows, dtype=torch.bool)
+        first = FIRST_GROUP_SIZE // (2 if len(rows) > 32 * len(state) else 1)
         played, leaders = 0, torch.arange(len(rows), device=rows.device)
         for stage, share in enumerate(shares):
             own = running.nonzero()[:, 0]
             size = self.size(state, len(own), share)
             if played and (not size or time.monotonic() > self.roller.deadline):
                 continue
-            size = max(1, min(size, 8 * played or FIRST_GROUP_SIZE) if self.effort.rollouts is None else size)
+            size = max(1, min(size, 8 * played or first) if self.effort.rollouts is None else size)
             gains = self.score(state, rows[own], [scripts[n] for n in own.tolist()], size, derive(seed, "race", stage))
             before = means[leaders]
             means[own] = (played * means[own] + size * gains) / (played + size) if played else gains

@@ -19,7 +19,7 @@ from .hashing import row_keys
 
 STAND_IN_OUTCOMES = 48
 REVEAL_BINS = 8  # each reveal divides the particles by this
-TABLE_CACHE_BYTES = 2**29
+TABLE_CACHE_BYTES = 2**28
 # Products of float32 numbers smaller than this would be subnormal, which is very slow.
 NEGLIGIBLE = 1e-17
 # A decision this many times worse than the best magnifies a low-rank table's error past the values at stake.
