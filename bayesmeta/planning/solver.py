@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..core import arguments
 from ..core.actions import STOP
-from ..core.errors import ArgumentError, LimitError
+from ..core.errors import ArgumentError, InferenceError, LimitError
 from ..core.estimates import TIE_TOLERANCE, Estimate, Values
 from ..core.history import History, Step
 from ..core.objectives import Certificate, Objective, Price, check_objective
@@ -254,4 +254,8 @@ def solve(problem: Problem, objective: Objective, history: Iterable[Step] = ()) 
     limit this raises a `LimitError` that points to rollouts.
     """
     check_objective(objective)
-    return Solution(infer(problem, history, seed=0), objective)
+    try:
+        belief = infer(problem, history, method="exact", seed=0)
+    except InferenceError as error:
+        raise LimitError(f"An exact solution needs an exact belief. {_USE_ROLLOUTS} ({error})") from None
+    return Solution(belief, objective)
