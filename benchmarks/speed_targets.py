@@ -137,7 +137,7 @@ def dask():
         with LocalCluster(**options) as cluster, Client(cluster) as client:
             executor, policies = client.get_executor(pure=False), {"dynamic": bm.policies.Dynamic()}
             started = time.perf_counter()
-            result = bm.evaluate(recipes(6), policies, bm.Budget(6), episodes=1_280, seed=0, executor=executor)
+            result = bm.evaluate(recipes(6), policies, bm.Budget(6), episodes=384, seed=0, executor=executor)
             times.append(time.perf_counter() - started)
             frames.append(result.episodes)
     print(f"Dask: one worker {times[0]:.0f} s, two {times[1]:.0f} s ({times[0] / times[1]:.2f}x)", end="")
