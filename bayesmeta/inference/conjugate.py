@@ -19,9 +19,9 @@ from ..program.structure.readings import Kernel
 from ..program.worlds import Worlds
 from .families import Family, family_named
 from .gaussian import Gaussian
+from .particles import equally_weighted, island_size
 from .population import Population
 
-ISLANDS = 16
 DEFAULT_DRAWS = 4_096
 
 
@@ -144,6 +144,4 @@ class ConjugatePosterior:
         return self.program.replay(sites, count)
 
     def population(self, size: int | None, seed: int) -> Population:
-        count = ISLANDS * -(-(size or DEFAULT_DRAWS) // ISLANDS)
-        weights = torch.full((count,), 1 / count, dtype=torch.float64, device=self.program.device)
-        return Population(self.worlds(count, seed), weights, ISLANDS)
+        return equally_weighted(self.worlds(island_size(size or DEFAULT_DRAWS), seed), self.program.device)

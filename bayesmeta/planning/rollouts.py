@@ -17,10 +17,11 @@ from ..inference.batched.sensors import Sensor
 from ..inference.batched.state import State
 from ..inference.batched.weighted import WeightedBeliefs, by_option
 from ..inference.families import quantile_index
+from ..inference.population import ISLANDS
 from .strategy import Strategy
 
 # Rollouts come in this many independent groups, whose spread gives the error.
-GROUPS = 16
+GROUPS = ISLANDS  # on particles, each group holds out one island
 MAX_GROUP_SIZE = 1_024
 NO_SCRIPT = -1
 # Python's overhead for one step of a batch, in the units of `State.step_seconds`.

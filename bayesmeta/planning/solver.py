@@ -75,6 +75,12 @@ def best_slots(state: State, objective: Objective, values: Tensor) -> Tensor:
     return pick(state, values * (values.abs() > TIE_TOLERANCE * scale), must_pay=isinstance(objective, Price))
 
 
+def _by_slot(state: State, lower: Tensor, upper: Tensor) -> dict[int, Estimate]:
+    """The bounds of a single state as an estimate for each open slot, exact where they meet."""
+    rows = zip(lower[0].tolist(), upper[0].tolist(), state.open[0].tolist(), strict=True)
+    return {slot: Estimate(low, 0.0, high, low == high) for slot, (low, high, on) in enumerate(rows) if on}
+
+
 def tabulated(state: State, objective: Objective, estimates: dict[int, Estimate], best: Any = None) -> Values:
     """Dynamic VOC by slot of a single state, as `Values`. Under `Certificate` they come as minus Q."""
     labels, costs = state.menu.labels[0].tolist(), state.menu.costs[0].tolist()
@@ -147,8 +153,7 @@ class Solution:
         state = self.state_at(history)
         at_root = len(history) == len(self.belief.history)
         lower, upper = vars(self)["_root_bounds"] if at_root else bounds(self._solved[1], state)
-        pairs = zip(lower[0].tolist(), upper[0].tolist(), state.open[0].tolist(), strict=True)
-        return state, {n: Estimate(low, 0.0, high, low == high) for n, (low, high, on) in enumerate(pairs) if on}
+        return state, _by_slot(state, lower, upper)
 
     @property
     def gain(self) -> float | None:
@@ -213,19 +218,19 @@ class Optimal(Policy):
     def __init__(self, solution: Solution) -> None:
         self._solution = solution
 
+    def _shares_values_with(self, objective: Objective) -> bool:
+        """Whether `objective` differs from the solved one in its budget at most."""
+        own = self._solution.objective
+        return (type(objective), objective.price) == (type(own), own.price)
+
     def serves(self, belief: Belief, objective: Objective) -> bool:
         """Whether the solution's values carry over to this belief and objective."""
-        own, start = self._solution.objective, self._solution.belief
-        alike = belief.problem is start.problem and (type(objective), objective.price) == (
-            type(own),
-            own.price,
-        )
+        start = self._solution.belief
+        alike = belief.problem is start.problem and self._shares_values_with(objective)
         return alike and belief.method == "exact" and belief.history[: len(start.history)] == start.history
 
     def prepared(self, root: State, objective: Objective, seed: int) -> Policy:
-        own = self._solution.objective
-        alike = (type(objective), objective.price) == (type(own), own.price)
-        backups = self._solution.backups_from(root) if alike else Backups(objective)
+        backups = self._solution.backups_from(root) if self._shares_values_with(objective) else Backups(objective)
         bounds(backups, root)
         return Planned(backups)
 
@@ -242,9 +247,7 @@ class Optimal(Policy):
     def values(self, belief: Belief, objective: Objective, seconds: float = SOLVE_SECONDS) -> Values:
         """Dynamic VOC at a belief that the solution `serves`."""
         state = self._solution.state_at(belief.history).with_budget(objective.budget)
-        lower, upper = (side[0].tolist() for side in bounds(self._solution._solved[1], state, seconds))
-        slots = state.open[0].nonzero()[:, 0].tolist()
-        return tabulated(state, objective, {s: Estimate(lower[s], 0, upper[s], lower[s] == upper[s]) for s in slots})
+        return tabulated(state, objective, _by_slot(state, *bounds(self._solution._solved[1], state, seconds)))
 
 
 def solve(problem: Problem, objective: Objective, history: Iterable[Step] = ()) -> Solution:
