@@ -9,6 +9,7 @@ from ..core.arguments import brief
 from ..core.errors import ArgumentError, InferenceError
 from ..core.history import History
 from ..core.problem import Problem
+from ..program.promotion import distrust_constants
 from ..program.runner import Program
 from ..program.structure.finder import Structure
 from ..program.structure.tracing import Unstructured
@@ -39,6 +40,7 @@ class Analysis:
             if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
                 raise ArgumentError(f"device {str(device)!r} is not available: use 'cpu' or a CUDA device.")
             device = torch.device("cuda", device.index or 0)
+        distrust_constants()
         known = vars(problem).setdefault("_analyses", {})
         if device not in known:
             known[device] = Analysis(problem, device)

@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from ..core.errors import ModelError
 # An eigenvalue of a correlation matrix this far below zero, relative to the largest, is float32 rounding.
 INDEFINITE = 1e-5
 JITTERS = (1e-11, 1e-9, 1e-7, 1e-5)
+# A constant with more entries is compared with its copy once in a public call, and not at every use.
+ALWAYS_COMPARED = 1024
 
 _NARROW = frozenset({torch.float32, torch.float16, torch.bfloat16})
 _Tensor: Any = torch.Tensor
@@ -31,7 +34,8 @@ ESCAPES = frozenset(
     | _EXPORTS
 )
 
-_derived: dict[tuple[int, Hashable], tuple[Any, tuple[int, int], torch.Tensor]] = {}
+_derived: dict[tuple[int, Hashable], "_Derived"] = {}
+_compared: set[tuple[int, Hashable]] = set()
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
@@ -59,18 +63,39 @@ def writes_in_place(func: Any) -> bool:
     return name in _AUGMENTED or (name.endswith("_") and not name.endswith("__"))
 
 
+@dataclass
+class _Derived:
+    """A tensor made from a user's constant, with a copy of what the constant then held."""
+
+    result: torch.Tensor
+    original: torch.Tensor
+    versions: tuple[int, int]
+    alive: Any
+
+
+def distrust_constants() -> None:
+    """Have each large constant read again at its next use. Writes through NumPy or `.data` leave no other trace."""
+    _compared.clear()
+
+
 def _remembered(source: torch.Tensor, what: Hashable, compute: Callable[[], torch.Tensor]) -> torch.Tensor:
     """`compute()`, kept for as long as the constant `source` lives and neither tensor is written to."""
     if _functorch.is_functorch_wrapped_tensor(source) or source.is_inference():
         return compute()
     key = (id(source), what)
     entry = _derived.get(key)
-    if entry is not None and entry[1] == (source._version, entry[2]._version):
-        return entry[2]
+    if (
+        entry is not None
+        and entry.versions == (source._version, entry.result._version)
+        and ((key in _compared and source.numel() > ALWAYS_COMPARED) or torch.equal(source, entry.original))
+    ):
+        _compared.add(key)
+        return entry.result
     result = compute()
     if not result.is_inference() and not result.requires_grad:
         alive = weakref.ref(source, lambda _, forget=_derived.pop: forget(key, None))  # type: ignore[misc]
-        _derived[key] = (alive, (source._version, result._version), result)
+        _derived[key] = _Derived(result, source.detach().clone(), (source._version, result._version), alive)
+        _compared.add(key)
     return result
 
 
