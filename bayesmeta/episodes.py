@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .core.errors import LimitError
 from .core.estimates import TIE_TOLERANCE
-from .core.objectives import Certificate, Objective
+from .core.objectives import Objective
 from .inference.batched.state import State
 
 MAX_STEPS = 10_000
@@ -17,7 +17,7 @@ HALT = -1
 Chooser = Callable[[State], Tensor]  # each row's slot `[B]`, or HALT
 
 
-class Nature(Protocol):
+class Environment(Protocol):
     """Holds the true worlds, which no chooser sees, and keeps the score."""
 
     def respond(self, state: State, slots: Tensor) -> Iterable[State]:
@@ -27,30 +27,30 @@ class Nature(Protocol):
         """These episodes have stopped."""
 
 
-def play(start: State, objective: Objective, choose: Chooser, nature: Nature, max_steps: float) -> None:
+def play(start: State, objective: Objective, choose: Chooser, environment: Environment, max_steps: float) -> None:
     """Run every episode of `start` to its end. One that would pass `max_steps` raises `LimitError`."""
     running = [(start, 0)]
     while running:
         state, step = running.pop()
-        if isinstance(objective, Certificate):
-            state, _ = _going_on(state, ~state.certified(), nature)
+        if objective.needs_proof:
+            state, _ = _going_on(state, ~state.certified(), environment)
         if not len(state):
             continue
         slots = choose(state)
-        state, rows = _going_on(state, slots != HALT, nature)
+        state, rows = _going_on(state, slots != HALT, environment)
         if len(state) and step >= max_steps:
             raise LimitError(
                 f"The policy had not stopped after the limit of {step:,} steps. Have it return bm.STOP, or "
                 "give the objective a budget."
             )
         if len(state):
-            running += [(batch, step + 1) for batch in nature.respond(state, slots[rows])]
+            running += [(batch, step + 1) for batch in environment.respond(state, slots[rows])]
 
 
-def _going_on(state: State, going: Tensor, nature: Nature) -> tuple[State, Tensor | slice]:
+def _going_on(state: State, going: Tensor, environment: Environment) -> tuple[State, Tensor | slice]:
     if going.all():
         return state, slice(None)
-    nature.settle(state.take((~going).nonzero()[:, 0]))
+    environment.settle(state.take((~going).nonzero()[:, 0]))
     rows = going.nonzero()[:, 0]
     return state.take(rows), rows
 
@@ -68,7 +68,7 @@ def pick(state: State, scores: Tensor, *, must_pay: bool) -> Tensor:
     if must_pay:
         return slots.masked_fill_(top <= 0, HALT)
     if (top <= 0).any():
-        cheapest = torch.where(tied & state.open, state.menu.costs, torch.inf).argmin(-1)
+        cheapest = torch.where(tied & state.open, state.actions.costs, torch.inf).argmin(-1)
         slots = torch.where(top > 0, slots, cheapest).masked_fill_(~state.open.any(-1), HALT)
     return slots
 
@@ -77,5 +77,5 @@ def net(state: State, gross: Tensor, price: float) -> Tensor:
     """`gross [B, M]` less the price of each slot; a break-even is zero however it is rounded."""
     if not price:
         return gross
-    charges = price * state.menu.costs
+    charges = price * state.actions.costs
     return torch.where((gross - charges).abs() <= TIE_TOLERANCE * gross.abs(), 0.0, gross - charges)

@@ -16,7 +16,7 @@ from .core.arguments import brief
 from .core.errors import PolicyError
 from .core.history import Label, label
 from .core.losses import LogLoss
-from .core.objectives import Certificate, Objective, check_objective
+from .core.objectives import Objective, check_objective
 from .episodes import HALT
 from .inference.batched.state import State
 from .inference.belief import Belief
@@ -58,10 +58,10 @@ class Policy(ABC):
         chosen_seed = seeds.resolve(seed)
 
         def act(root: State) -> Any:
-            if isinstance(objective, Certificate) and root.certified()[0]:
+            if objective.needs_proof and root.certified()[0]:
                 return STOP
             if belief.pending and root.done is not None:  # a once-only computation can't start twice
-                pending = root.done.new_tensor([computation in belief.pending for computation in root.rules.labels])
+                pending = root.done.new_tensor([computation in belief.pending for computation in root.mdp.labels])
                 root = replace(root, done=root.done | pending) if len(pending) else root
             root = root.following_histories() if self.follows_histories else root
             policy = self._alone(root, objective, chosen_seed).begin(root)
@@ -76,7 +76,7 @@ class Policy(ABC):
 
 def action(state: State, slot: int) -> Any:
     """The computation in a slot of a single state, or STOP."""
-    return STOP if slot == HALT else state.rules.labels[int(state.menu.labels[0, slot])]
+    return STOP if slot == HALT else state.mdp.labels[int(state.actions.labels[0, slot])]
 
 
 def resolved(answer: Any, rng: random.Random) -> Any:

@@ -11,8 +11,8 @@ import pyro.distributions as dist
 import torch
 
 import bayesmeta as bm
-from bayesmeta.planning.rollouts import GROUPS, Roller
-from bayesmeta.planning.strategy import Strategy
+from bayesmeta.planning.base_policy import BasePolicy
+from bayesmeta.planning.rollouts import GROUPS, RolloutEstimator
 from models import eight_models
 
 from . import speed_baselines as by_hand
@@ -71,7 +71,7 @@ def step_seconds(guide, device="cpu", size=32, clock=time.process_time):
     def work(root):
         tables = root.beliefs.tables
         assert len(tables.weights) == 4_096
-        likelihoods = torch.stack([tables.sensor(option).by_outcome for option in root.menu.options[0].tolist()])
+        likelihoods = torch.stack([tables.likelihood(option).by_outcome for option in root.actions.options[0].tolist()])
         times = []
         for _ in range(3):
             started, steps = clock(), 8
@@ -79,7 +79,9 @@ def step_seconds(guide, device="cpu", size=32, clock=time.process_time):
                 float(by_hand.full_table_rollouts(likelihoods, tables.by_decision.T, GROUPS * size, steps).sum())
             else:
                 steps = (
-                    Roller(bm.Budget(100), Strategy(guide), steps).run(root, root.ids.new_zeros(1, 0), size, 0).steps
+                    RolloutEstimator(bm.Budget(100), BasePolicy(guide), steps)
+                    .run(root, root.ids.new_zeros(1, 0), size, 0)
+                    .steps
                 )
             times.append((clock() - started) / (steps * GROUPS * size))
         return min(times)
@@ -117,8 +119,8 @@ def growth():
 
 
 def importing():
-    script = "import time, pyro; t = time.process_time(); import bayesmeta; print(time.process_time() - t)"
-    extra = min(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(3))
+    macro = "import time, pyro; t = time.process_time(); import bayesmeta; print(time.process_time() - t)"
+    extra = min(float(subprocess.check_output([sys.executable, "-c", macro])) for _ in range(3))
     print(f"import bayesmeta after pyro: {extra:.2f} s")
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from .actions import STOP
 from .history import Label
-from .objectives import Certificate, Objective, Price
+from .objectives import Objective
 from .plotting import interval_plot
 
 if TYPE_CHECKING:
@@ -70,6 +70,7 @@ class Values(Mapping[Label, Estimate]):
     ) -> None:
         self._estimates = dict(estimates)
         self.quantity, self.objective = quantity, objective
+        self._net, self._proving = (objective.stops_early, objective.needs_proof) if objective else (False, False)
         self.costs = {computation: costs[computation] for computation in estimates}
         self.best = self._highest() if best is None else best
 
@@ -81,10 +82,10 @@ class Values(Mapping[Label, Estimate]):
         finite = [abs(value) for value in values if math.isfinite(value)]
         slack = TIE_TOLERANCE * (max(finite, default=0.0) + price * min(self.costs.values()))
         top = max(values)
-        if isinstance(self.objective, Price) and top <= slack:
+        if self._net and top <= slack:
             return STOP
         tied = [computation for computation, value in zip(self, values, strict=True) if value >= top - slack]
-        worthless = top <= slack and not isinstance(self.objective, Certificate)
+        worthless = top <= slack and not self._proving
         return min(tied, key=self.costs.__getitem__) if worthless else tied[0]
 
     def __getitem__(self, computation: Label) -> Estimate:
@@ -99,9 +100,9 @@ class Values(Mapping[Label, Estimate]):
     @property
     def title(self) -> str:
         """The quantity, saying whether cost has been taken off."""
-        if "VOC" not in self.quantity or isinstance(self.objective, Certificate):
+        if "VOC" not in self.quantity or self._proving:
             return self.quantity
-        return f"{'net' if isinstance(self.objective, Price) else 'gross'} {self.quantity}"
+        return f"{'net' if self._net else 'gross'} {self.quantity}"
 
     def to_frame(self) -> "pd.DataFrame":
         """One row a computation. For a VOC, `gross` leaves out the price of its own cost; `net` counts it."""

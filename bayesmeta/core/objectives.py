@@ -3,7 +3,9 @@
 import dataclasses
 import math
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, ClassVar, Self
+
+import numpy as np
 
 from .arguments import brief, positive, real
 from .errors import ArgumentError
@@ -18,10 +20,22 @@ def fits(cost: Any, budget: Any) -> Any:
 
 
 class Objective:
-    """Counts only what is spent after the history that it is given with."""
+    """Counts only what is spent after the history that it is given with.
+
+    Other code asks an objective for these rules, and never for its type.
+
+    Attributes:
+        stops_early: Stopping competes with the computations, at a value of 0. Otherwise the cheapest one runs
+            even when none is worth anything.
+        needs_proof: An episode ends when a decision is certified, and may not end sooner. Only cost counts.
+        total_name: What `total` is, in words.
+    """
 
     budget: float
     price: float
+    stops_early: ClassVar[bool] = False
+    needs_proof: ClassVar[bool] = False
+    total_name: ClassVar[str] = "loss"
 
     def __post_init__(self) -> None:
         budget = real("budget", self.budget)
@@ -41,9 +55,13 @@ class Objective:
         """The same objective with `budget` left."""
         return dataclasses.replace(self, budget=max(0.0, budget))  # type: ignore[type-var]
 
-    def total(self, loss: Any, cost: Any) -> Any:
-        """The quantity minimised, given an episode's loss and cost."""
+    def total(self, loss: Any, cost: Any, certified: Any = True) -> Any:
+        """The quantity minimised, given how an episode ended."""
         return loss + self.price * cost
+
+    def same_but_for_budget(self, other: "Objective") -> bool:
+        """Whether a state has the same value under both, given the budget that it has left."""
+        return (type(self), self.price) == (type(other), other.price)
 
 
 @dataclass(frozen=True)
@@ -65,6 +83,8 @@ class Price(Objective):
 
     price: float = field()
     budget: float = math.inf
+    stops_early = True
+    total_name = "loss + price × cost"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -78,9 +98,11 @@ class Certificate(Objective):
 
     budget: float = math.inf
     price: float = field(default=1.0, init=False, repr=False)
+    needs_proof = True
+    total_name = "cost of a certificate"
 
-    def total(self, loss: Any, cost: Any) -> Any:
-        return cost
+    def total(self, loss: Any, cost: Any, certified: Any = True) -> Any:
+        return cost + np.where(certified, 0.0, math.inf)
 
 
 def check_objective(objective: Any) -> None:

@@ -36,7 +36,7 @@ class Custom(Policy):
 
     def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
         shared: dict[int, Belief] = {id(self._root.history): self._root}
-        labels = state.menu.labels.expand(len(state), -1).tolist()
+        labels = state.actions.labels.expand(len(state), -1).tolist()
         rows = zip(
             state.ids.tolist(),
             state.histories,
@@ -51,7 +51,7 @@ class Custom(Policy):
                 if id(history) not in shared:
                     shared[id(history)] = self._beliefs.get(episode, self._root).at(history)
                 belief = self._beliefs[episode] = shared[id(history)]
-                playable = {state.rules.labels[n]: slot for slot, n in enumerate(numbers_) if open_[slot]}
+                playable = {state.mdp.labels[n]: slot for slot, n in enumerate(numbers_) if open_[slot]}
                 slots.append(self._ask(episode, belief, objective.with_budget(budget), playable, rng))
         return torch.tensor(slots, device=state.ids.device)
 

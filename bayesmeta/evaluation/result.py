@@ -9,7 +9,7 @@ import numpy as np
 from ..core.arguments import brief
 from ..core.errors import ArgumentError
 from ..core.estimates import Estimate
-from ..core.objectives import Certificate, Objective
+from ..core.objectives import Objective
 from ..core.plotting import interval_plot
 from ..inference.export import inference_data
 
@@ -74,9 +74,7 @@ class Evaluation:
     def plot(self, ax: Any = None) -> Any:
         """Draw each policy's mean total, and return the Matplotlib axes."""
         summary = self.summary()
-        total = "loss + price × cost" if self.objective.price else "loss"
-        total = "cost of a certificate" if isinstance(self.objective, Certificate) else total
-        labels = (f"mean {total}, lower is better", "policy")
+        labels = (f"mean {self.objective.total_name}, lower is better", "policy")
         best = min(summary.index, key=summary["total"].to_dict().get)
         return interval_plot(list(summary.index), list(summary["total"]), list(summary["stderr"]), best, labels, ax)
 

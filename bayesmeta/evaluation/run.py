@@ -23,8 +23,8 @@ from ..inference.belief import Belief, infer
 from ..planning.certificates import check_certifiable
 from ..planning.solver import Solution
 from ..policy import Policy
-from .arena import Arena
 from .custom import Custom
+from .environment import TrueEnvironment
 from .truth import Truth
 
 # The simulated outcomes that one block of worlds may hold.
@@ -89,14 +89,14 @@ class Run:
 
         def size(root: State) -> int:
             check_certifiable(root, self.objective)
-            offered, cheapest = root.open.shape[1], root.rules.cheapest
+            offered, cheapest = root.open.shape[1], root.mdp.cheapest
             steps = min(
                 self.objective.budget / cheapest if cheapest else math.inf,
                 200 if self.objective.price else 1e4,
             )
             scale = 1 if root.ids.device.type == "cpu" else 16
             most = BANK_NUMBERS / (offered * (max(8, steps) if self.problem.repeat else 1))
-            most = min(most, 2**23 / root.beliefs.footprint(offered)[0], 2_048 if root.rules.static else 256)
+            most = min(most, 2**23 / root.beliefs.footprint(offered)[0], 2_048 if root.mdp.static else 256)
             return 2 ** int(math.log2(max(16, scale * most)))
 
         return min(self.episodes, self.belief.plan(self.objective.budget, size))
@@ -139,7 +139,7 @@ class Run:
 
         def work(root: State) -> dict[str, np.ndarray]:
             optimum = self.solution.backups_from(root) if self.solution else None
-            arena = Arena(
+            environment = TrueEnvironment(
                 self.belief,
                 self.objective,
                 self._truth(block),
@@ -147,7 +147,7 @@ class Run:
                 optimum,
                 derive(self.seed, task.start),
             )
-            return arena.run(root, self._policy(task.policy, root), self.max_steps)
+            return environment.run(root, self._policy(task.policy, root), self.max_steps)
 
         return Report(self.belief.plan(self.objective.budget, work), time.process_time() - started)
 

@@ -17,12 +17,12 @@ from .noise import NormalNoise, SimulatedNoise
 
 
 class Truth:
-    """`size` worlds drawn from `belief`. With `own_menu`, only that problem's computations will be asked for."""
+    """`size` worlds drawn from `belief`. With `own_actions`, only that problem's computations will be asked for."""
 
-    def __init__(self, belief: Belief, size: int, seed: int, own_menu: bool) -> None:
+    def __init__(self, belief: Belief, size: int, seed: int, own_actions: bool) -> None:
         self.program, self.problem, self.seed = belief.program, belief.problem, seed
         self.worlds = belief.worlds(size, seed)
-        normal = NormalNoise.of(belief, size, seed) if own_menu else None
+        normal = NormalNoise.of(belief, size, seed) if own_actions else None
         self.noise = normal or SimulatedNoise(self.program, self.worlds, seed)
 
     def outcomes_after(self, worlds: Tensor, computation: Label, run: int, history: History) -> Tensor:

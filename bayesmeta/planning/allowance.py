@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..core.objectives import Certificate, Objective
+from ..core.objectives import Objective
 from ..inference.batched.state import State
 from ..inference.batched.weighted import WeightedBeliefs
 from .transitions import Transitions
@@ -26,26 +26,26 @@ class Allowance:
     def __init__(self, root: State, objective: Objective, shortlisted: bool, seconds: float) -> None:
         offered, price = root.open.shape[1], objective.price
         self.limit, self.spent, self.transitions = seconds, 0.0, 0
-        self.numbers = root.rules.beliefs.footprint(offered)[0] + (0 if root.rules.static else 100)
+        self.numbers = root.mdp.beliefs.footprint(offered)[0] + (0 if root.mdp.static else 100)
         each = 1.2e-8 if isinstance(root.beliefs, WeightedBeliefs) else 3e-9
-        self.per_transition = 1.2e-7 + self.numbers * each + (0 if root.rules.static else 5e-6)
-        self.root, self.weighing = root, 1 if shortlisted or not root.rules.static else 0.2
+        self.per_transition = 1.2e-7 + self.numbers * each + (0 if root.mdp.static else 5e-6)
+        self.root, self.weighing = root, 1 if shortlisted or not root.mdp.static else 0.2
         self.branching = 2.0 * offered
         self.sizes: list[int] = []
-        costs = root.menu.costs[root.menu.costs.isfinite()]
+        costs = root.actions.costs[root.actions.costs.isfinite()]
         cost = float(costs.max()) if len(costs) else 1.0
         self.steps_affordable = float(root.budget.max()) / cost if price else 0.0
         # From this depth every move is the last, and is valued without its transitions.
-        summed = root.rules.static and not isinstance(objective, Certificate)
-        self.last_layer = float(root.budget.max()) / root.rules.cheapest - 1.999 if summed else math.inf
+        summed = root.mdp.static and not objective.needs_proof
+        self.last_layer = float(root.budget.max()) / root.mdp.cheapest - 1.999 if summed else math.inf
         # The depth that the growth can be trusted to last to.
-        self.horizon = 0.0 if isinstance(objective, Certificate) else float(root.budget.max()) / cost
+        self.horizon = 0.0 if objective.needs_proof else float(root.budget.max()) / cost
         if price and self.horizon:
             self.horizon = min(self.horizon, float(root.headroom().max()) / (16 * price * cost))
         if root.done is not None:
             self.horizon = min(self.horizon, offered / 3)
         # Functions of the history may end the growth at any depth, so only a look ahead can tell.
-        self.unscouted = not root.rules.static and root.rules.problem.order_matters and not shortlisted
+        self.unscouted = not root.mdp.static and root.mdp.problem.order_matters and not shortlisted
 
     @property
     def per_state(self) -> float:
@@ -105,7 +105,7 @@ class Allowance:
         ahead = float(states)
         if 2 <= depth < self.horizon - 1:  # growth seldom falls by three quarters in one step
             self.hold(states * states // self.sizes[-2] // 4)
-        if self.root.rules.static and self._worth_foreseeing(depth):
+        if self.root.mdp.static and self._worth_foreseeing(depth):
             # Counts of merged histories grow like a power of the depth, whose exponent only rises.
             power = max(0.0, math.log(states / self.sizes[-2]) / math.log(depth / (depth - 1)))
             rise = math.expm1(min(99, (power + 1) * math.log(self.horizon / depth)))

@@ -6,35 +6,34 @@ from dataclasses import replace
 from torch import Tensor
 
 from ..core.estimates import Estimate
-from ..core.objectives import Certificate
 from ..core.seeds import derive
 from ..inference.batched.state import State
+from .macro_actions import MacroAction, find_macros
 from .race import OVERRULE, PRECISION, Race, moved_with
 from .rollouts import GROUPS, STEP_OVERHEAD, error
-from .scripts import Script, find_scripts
 
 MIN_CONTENDERS = 4
 
 
 def appraised(race: Race, root: State, seed: int) -> dict[int, Estimate]:
     """A lower bound on the dynamic VOC of each open slot, up to its error."""
-    race, objective = race.started(), race.roller.objective
-    labels, rates = root.menu.labels[0].tolist(), race.roller.strategy.rates(root, objective)[0].tolist()
-    singles: list[Script] = [
+    race, objective = race.started(), race.estimator.objective
+    labels, rates = root.actions.labels[0].tolist(), race.estimator.base_policy.rates(root, objective)[0].tolist()
+    singles: list[MacroAction] = [
         (labels[slot],) for slot in sorted(root.open[0].nonzero()[:, 0].tolist(), key=lambda s: -rates[s])
     ]
     race, count = _within_effort(race, root, len(singles))
     found: dict[int, Tensor] = {}
     if outsiders := singles[count:]:
-        brief = replace(race, roller=replace(race.roller, horizon=1))
+        brief = replace(race, estimator=replace(race.estimator, horizon=1))
         gains = brief.score(root, root.ids.new_zeros(len(outsiders)), outsiders, 1, derive(seed, "outsiders"))
         found = {label: groups for (label,), groups in zip(outsiders, gains, strict=True)}
 
-    scripts = singles[:count] + find_scripts(root, objective, race.effort.seconds / 4, seed)
-    means, alive, played = race.run(root, root.ids.new_zeros(len(scripts)), scripts, (0.3, 0.15, 0.15), seed)
-    ranked = sorted(range(len(scripts)), key=lambda n: (bool(alive[n]), float(means[n].mean())), reverse=True)
-    champions = {scripts[n][0]: n for n in reversed(ranked)}  # each computation's best script
-    favourite = champions[scripts[0][0]]  # the base policy's, which stays in unless it is clearly beaten
+    macros = singles[:count] + find_macros(root, objective, race.effort.seconds / 4, seed)
+    means, alive, played = race.run(root, root.ids.new_zeros(len(macros)), macros, (0.3, 0.15, 0.15), seed)
+    ranked = sorted(range(len(macros)), key=lambda n: (bool(alive[n]), float(means[n].mean())), reverse=True)
+    champions = {macros[n][0]: n for n in reversed(ranked)}  # each computation's best macro
+    favourite = champions[macros[0][0]]  # the base policy's, which stays in unless it is clearly beaten
     finalists = sorted(champions.values(), key=lambda n: (n != favourite or not alive[n], ranked.index(n)))[:2]
 
     # The leaders were picked for their luck as well as their merit, so they are scored on fresh draws.
@@ -42,7 +41,7 @@ def appraised(race: Race, root: State, seed: int) -> dict[int, Estimate]:
     if race.effort.rollouts is None and leader.mean().isfinite():
         needed = played * (error(leader) / (PRECISION * leader.mean().abs() + 1e-300)).clamp(1, 1e3) ** 2
         size = min(size, 2 ** math.ceil(math.log2(needed)))
-    rows, chosen = root.ids.new_zeros(len(finalists)), [scripts[n] for n in finalists]
+    rows, chosen = root.ids.new_zeros(len(finalists)), [macros[n] for n in finalists]
     final = race.started().score(root, rows, chosen, size, derive(seed, "final"))
     means = moved_with(means, leader, final[0])
     found |= {label: means[n] for label, n in champions.items()}
@@ -60,9 +59,9 @@ def appraised(race: Race, root: State, seed: int) -> dict[int, Estimate]:
 
 def _within_effort(race: Race, root: State, offered: int) -> tuple[Race, int]:
     """How many computations can be given a continuation, and the race with one short enough for them."""
-    if (race.effort.rollouts and not race.effort.clock) or isinstance(race.roller.objective, Certificate):
+    if (race.effort.rollouts and not race.effort.clock) or race.estimator.objective.needs_proof:
         return race, offered
     each, seconds = GROUPS * root.step_seconds, race.effort.seconds * (0.3 if race.effort.clock else 2)
     count = min(offered, max(MIN_CONTENDERS, int(seconds / (race.length(root) * each))))
     horizon = max(2, int(seconds / (count * each + STEP_OVERHEAD)))
-    return replace(race, roller=replace(race.roller, horizon=min(race.roller.horizon, horizon))), count
+    return replace(race, estimator=replace(race.estimator, horizon=min(race.estimator.horizon, horizon))), count

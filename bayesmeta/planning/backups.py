@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.objectives import Certificate, Objective
+from ..core.objectives import Objective
 from ..inference.batched.state import State
 from .allowance import Allowance, TooLarge
 from .transitions import Transitions, merged, state_keys, transitions
@@ -65,7 +65,7 @@ class Backups:
 
     def __init__(self, objective: Objective, shortlist: Shortlist | None = None) -> None:
         self.objective, self.shortlist = objective, shortlist
-        self.certify = isinstance(objective, Certificate)
+        self.certify = objective.needs_proof
         self._memos: tuple[_Memo, ...] = ()  # only ever replaced, so copies can share it
 
     def values(self, state: State, seconds: float) -> tuple[Tensor, Tensor]:
@@ -106,7 +106,7 @@ class Backups:
 
     def _room(self, state: State) -> Tensor:
         """An upper bound on the gain from going on."""
-        return state.headroom() - self.objective.price * state.rules.cheapest
+        return state.headroom() - self.objective.price * state.mdp.cheapest
 
     def _considered(self, state: State, stops: Tensor, crowd: int) -> Tensor:
         considered = state.open
@@ -164,7 +164,7 @@ class Backups:
         stops, stuck = self._stops(state), ~state.open.any(-1)
         if not self.certify:
             return torch.stack([stops, stops + self._room(state).clamp_min(0).masked_fill(stuck, 0)])
-        upper = -state.menu.costs.amin(-1).expand(len(state))
+        upper = -state.actions.costs.amin(-1).expand(len(state))
         lower = upper * (_UNFINISHED * depth if math.isinf(self.objective.budget) else math.inf)
         return torch.where(stuck | (stops == 0), stops, torch.stack([lower, upper]))
 

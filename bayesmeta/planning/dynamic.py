@@ -12,7 +12,7 @@ from ..core import arguments, seeds
 from ..core.errors import LimitError
 from ..core.estimates import Estimate, Values
 from ..core.history import Label
-from ..core.objectives import Certificate, Objective, check_objective
+from ..core.objectives import Objective, check_objective
 from ..inference.batched.base import Unlistable
 from ..inference.batched.product import ProductBeliefs
 from ..inference.batched.state import State
@@ -23,11 +23,11 @@ from ..voc.myopic import affordable, myopic_voc
 from .allowance import TooLarge
 from .appraisal import appraised
 from .backups import Backups
+from .base_policy import BasePolicy
 from .certificates import check_certifiable
 from .race import Effort, Race
 from .rollouts import GROUPS, error
 from .solver import SOLVE_SECONDS, Solution, tabulated
-from .strategy import Strategy
 from .summed import Favourites, Summed
 from .tuning import tuned
 
@@ -75,14 +75,14 @@ class Options:
         if self.rollouts is not None:
             seconds = min(seconds, 0.05 + 16 * self.rollouts * root.open.shape[1] * root.step_seconds)
         guide: Any = "myopic" if isinstance(root.beliefs, WeightedBeliefs) else "repeats"
-        strategy = Strategy("information" if isinstance(objective, Certificate) else guide)
+        base_policy = BasePolicy("information" if objective.needs_proof else guide)
         best = None
         with suppress(TooLarge, Unlistable):
             for width in (1, 2) if root.beliefs.exact else ():
-                backups = Backups(objective, Favourites(objective, strategy, width))
+                backups = Backups(objective, Favourites(objective, base_policy, width))
                 if not torch.equal(*backups.values(root, seconds)):
                     break
-                best = Summed(backups, strategy, 4 * seconds)
+                best = Summed(backups, base_policy, 4 * seconds)
         return best
 
 
@@ -139,7 +139,7 @@ def _among(values: Values, costs: dict[Label, float]) -> Values:
 
 
 def _one_step_left(belief: Belief, objective: Objective, costs: dict[Label, float]) -> bool:
-    if belief.problem.reads_history or isinstance(objective, Certificate):
+    if belief.problem.reads_history or objective.needs_proof:
         return False
     cheapest = min(costs.values())
     return not objective.after(cheapest).affords(cheapest)
@@ -154,7 +154,7 @@ def _rollout_estimates(root: State, objective: Objective, options: Options, seed
     tuning = min(effort.seconds, VALUES_SECONDS) / 3
     if options.rollouts is not None:
         tuning = min(tuning, 4 * max(GROUPS, options.rollouts) * root.open.shape[1] * root.step_seconds)
-    short = float(root.budget) < 3 * root.rules.cheapest  # the last step is exact, so little is left to tune
+    short = float(root.budget) < 3 * root.mdp.cheapest  # the last step is exact, so little is left to tune
     return appraised(Race(*tuned(root, objective, 0 if short else tuning, seed), effort), root, seed)
 
 
@@ -174,8 +174,8 @@ def _perfect_information(root: State, seed: int) -> float:
 
 def _bounded(found: dict[int, Estimate], root: State, objective: Objective, seed: int) -> dict[int, Estimate]:
     """The estimates with upper bounds: nothing beats perfect information for the price of this step alone."""
-    costs = root.menu.costs[0].tolist()
-    if isinstance(objective, Certificate):  # `tabulated` measures from the best, which min Q - Q never passes
+    costs = root.actions.costs[0].tolist()
+    if objective.needs_proof:  # `tabulated` measures from the best, which min Q - Q never passes
         return {slot: replace(e, upper=max(e.value for e in found.values())) for slot, e in found.items()}
     ceiling = _perfect_information(root, seed)
     return {

@@ -1,4 +1,4 @@
-"""Races scripts against each other, so that the rollouts go to the close calls."""
+"""Races macros against each other, so that the rollouts go to the close calls."""
 
 import math
 import time
@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..core.seeds import derive
 from ..inference.batched.state import State
-from .rollouts import GROUPS, Roller, error, group_size, script_table
-from .scripts import Script
+from .macro_actions import MacroAction
+from .rollouts import GROUPS, RolloutEstimator, error, group_size, macro_table
 
 # A candidate this many errors behind the leader is dropped.
 BEHIND = 2.5
@@ -33,15 +33,15 @@ class Effort:
 
 @dataclass(frozen=True)
 class Race:
-    """Rollouts by `roller`, which last about `steps` steps, within `effort`."""
+    """Rollouts by `estimator`, which last about `steps` steps, within `effort`."""
 
-    roller: Roller
+    estimator: RolloutEstimator
     steps: float
     effort: Effort
 
     def length(self, state: State) -> float:
         """About how many steps a rollout from these states takes."""
-        cheapest = state.rules.cheapest
+        cheapest = state.mdp.cheapest
         return max(1.0, min(self.steps + 1, float(state.budget.max()) / cheapest if cheapest else math.inf))
 
     def scaled(self, factor: float) -> "Race":
@@ -55,7 +55,7 @@ class Race:
     def started(self) -> "Race":
         """The race with its clock, if it has one, running from now."""
         clock = self.effort.clock
-        return replace(self, roller=replace(self.roller, deadline=time.monotonic() + clock)) if clock else self
+        return replace(self, estimator=replace(self.estimator, deadline=time.monotonic() + clock)) if clock else self
 
     def size(self, state: State, candidates: int, share: float) -> int:
         """The rollouts in each group that `share` of the effort buys each candidate; 0 if not even one."""
@@ -66,12 +66,12 @@ class Race:
         counted = 2 ** int(math.log2(max(1, effort.rollouts * share / GROUPS)))
         return min(counted, timed) if effort.clock else counted
 
-    def score(self, state: State, rows: Tensor, scripts: list[Script], size: int, seed: int) -> Tensor:
-        """Group means `[candidates, GROUPS]` of each script, from its row of `state`."""
-        return self.roller.run(state.take(rows), script_table(scripts, rows), max(1, size), seed).gains[:, 0]
+    def score(self, state: State, rows: Tensor, macros: list[MacroAction], size: int, seed: int) -> Tensor:
+        """Group means `[candidates, GROUPS]` of each macro, from its row of `state`."""
+        return self.estimator.run(state.take(rows), macro_table(macros, rows), max(1, size), seed).gains[:, 0]
 
     def run(
-        self, state: State, rows: Tensor, scripts: list[Script], shares: tuple[float, ...], seed: int
+        self, state: State, rows: Tensor, macros: list[MacroAction], shares: tuple[float, ...], seed: int
     ) -> tuple[Tensor, Tensor, int]:
         """Group means as in `score`, which candidates were never dropped, and those ones' group size."""
         means = state.budget.new_zeros(len(rows), GROUPS)
@@ -81,10 +81,10 @@ class Race:
         for stage, share in enumerate(shares):
             own = running.nonzero()[:, 0]
             size = self.size(state, len(own), share)
-            if played and (not size or time.monotonic() > self.roller.deadline):
+            if played and (not size or time.monotonic() > self.estimator.deadline):
                 continue
             size = max(1, min(size, 8 * played or first) if self.effort.rollouts is None else size)
-            gains = self.score(state, rows[own], [scripts[n] for n in own.tolist()], size, derive(seed, "race", stage))
+            gains = self.score(state, rows[own], [macros[n] for n in own.tolist()], size, derive(seed, "race", stage))
             before = means[leaders]
             means[own] = (played * means[own] + size * gains) / (played + size) if played else gains
             means = torch.where(running[:, None], means, moved_with(means, before, means[leaders]))
@@ -100,7 +100,7 @@ class Race:
         deficits = leading - means
         alive = alive & ~(deficits.mean(-1) > BEHIND * error(deficits))
         unsure = error(deficits) > PRECISION * leading.mean(-1).abs()
-        if self.roller.objective.price:  # stopping is a candidate too
+        if self.estimator.objective.price:  # stopping is a candidate too
             unsure |= means.mean(-1).abs() < BEHIND * error(means)
         open_rows = rows.new_zeros(count).index_add_(0, rows, (alive & unsure).long()) > 0
         return alive, alive & open_rows[rows]

@@ -1,4 +1,4 @@
-"""Sampled rollouts: run a script of computations, then a base policy, and score what it gained."""
+"""Sampled rollouts: run a macro of computations, then a base policy, and score what it gained."""
 
 import math
 import time
@@ -8,22 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.objectives import Certificate, Objective
+from ..core.objectives import Objective
 from ..core.seeds import derive
 from ..episodes import HALT, MAX_STEPS, play
 from ..inference.batched.base import padded
 from ..inference.batched.hashing import mix, uniforms
-from ..inference.batched.sensors import Sensor
+from ..inference.batched.likelihoods import LikelihoodTable
 from ..inference.batched.state import State
 from ..inference.batched.weighted import WeightedBeliefs, by_option
 from ..inference.families import quantile_index
 from ..inference.population import ISLANDS
-from .strategy import Strategy
+from .base_policy import BasePolicy
 
 # Rollouts come in this many independent groups, whose spread gives the error.
 GROUPS = ISLANDS  # on particles, each group holds out one island
 MAX_GROUP_SIZE = 1_024
-NO_SCRIPT = -1
+NO_MACRO = -1
 # Python's overhead for one step of a batch, in the units of `State.step_seconds`.
 STEP_OVERHEAD = 7e-4
 
@@ -34,10 +34,10 @@ def group_size(seconds: float, rows: int, steps: float, state: State) -> int:
     return 0 if each < 1 else min(MAX_GROUP_SIZE, 2 ** int(math.log2(each)))
 
 
-def script_table(scripts: list[tuple[int, ...]], like: Tensor) -> Tensor:
+def macro_table(macros: list[tuple[int, ...]], like: Tensor) -> Tensor:
     """Scripts as one padded tensor, on the device of `like`."""
-    width = max(map(len, scripts))
-    return like.new_tensor([(*script, *[NO_SCRIPT] * (width - len(script))) for script in scripts])
+    width = max(map(len, macros))
+    return like.new_tensor([(*macro, *[NO_MACRO] * (width - len(macro))) for macro in macros])
 
 
 def error(groups: Tensor) -> Tensor:
@@ -47,29 +47,29 @@ def error(groups: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Scores:
-    """`gains [candidates, thrifts, GROUPS]`: mean net gains, whose mean over groups is the estimate."""
+    """`gains [candidates, cost_weights, GROUPS]`: mean net gains, whose mean over groups is the estimate."""
 
     gains: Tensor
     steps: float  # the mean length of a rollout
 
 
 @dataclass(frozen=True)
-class Roller:
-    """Plays rollouts of `strategy`, for at most `horizon` steps and until the clock reads `deadline`."""
+class RolloutEstimator:
+    """Plays rollouts of `base_policy`, for at most `horizon` steps and until the clock reads `deadline`."""
 
     objective: Objective
-    strategy: Strategy
+    base_policy: BasePolicy
     horizon: int = MAX_STEPS
     deadline: float = math.inf
 
-    def run(self, origins: State, scripts: Tensor, size: int, seed: int, thrifts: tuple[float, ...] = ()) -> Scores:
+    def run(self, origins: State, macros: Tensor, size: int, seed: int, cost_weights: tuple[float, ...] = ()) -> Scores:
         """`GROUPS * size` rollouts from each row of `origins`; `size` is a power of two.
 
-        Each starts with its row of `scripts [B, L]`, label numbers padded with NO_SCRIPT, for as long as those
-        can run. All rows share random numbers. With `thrifts`, one run scores each of those stopping rules.
+        Each starts with its row of `macros [B, L]`, label numbers padded with NO_MACRO, for as long as those
+        can run. All rows share random numbers. With `cost_weights`, one run scores each of those stopping mdp.
         """
-        strategy = replace(self.strategy, thrift=min(thrifts)) if thrifts else self.strategy
-        numbers = origins.rules.beliefs.footprint(1)[0] + 4 * origins.open.shape[1]
+        base_policy = replace(self.base_policy, cost_weight=min(cost_weights)) if cost_weights else self.base_policy
+        numbers = origins.mdp.beliefs.footprint(1)[0] + 4 * origins.open.shape[1]
         at_once = max(1, (2**22 if origins.ids.device.type == "cpu" else 2**28) // numbers)
         rollouts = torch.arange(len(origins) * GROUPS * size, device=origins.ids.device)
         gains, lucks, steps = [], [], 0
@@ -77,13 +77,13 @@ class Roller:
             rows, draws = piece // (GROUPS * size), piece % (GROUPS * size)
             kind = _Batch if origins.beliefs.exact else _HeldOutBatch
             batch = kind(
-                replace(self, strategy=strategy),
+                replace(self, base_policy=base_policy),
                 origins.repeated(rows),
-                scripts[rows],
+                macros[rows],
                 draws,
                 size,
                 seed,
-                thrifts,
+                cost_weights,
             )
             play(batch.start, self.objective, batch.choose, batch, math.inf)
             gains.append(batch.gains * batch.weights)
@@ -116,20 +116,20 @@ class _Batch:
 
     def __init__(
         self,
-        roller: Roller,
+        estimator: RolloutEstimator,
         start: State,
-        scripts: Tensor,
+        macros: Tensor,
         draws: Tensor,
         size: int,
         seed: int,
-        thrifts: tuple[float, ...],
+        cost_weights: tuple[float, ...],
     ) -> None:
-        self.roller, self.start, self.scripts, self.size = roller, start, scripts, size
-        self.certify = isinstance(roller.objective, Certificate)
+        self.estimator, self.start, self.macros, self.size = estimator, start, macros, size
+        self.certify = estimator.objective.needs_proof
         self.groups, self.places = draws // size, draws % size
         self.group_keys = mix(self.groups + derive(seed))
         self.runs = torch.zeros(len(start), 1, dtype=torch.int32, device=draws.device)
-        self.floors = start.budget.new_tensor(thrifts or [0.0]) * roller.objective.price
+        self.floors = start.budget.new_tensor(cost_weights or [0.0]) * estimator.objective.price
         self.counted = start.budget.new_ones(len(start), len(self.floors))
         self.gains, self.luck = torch.zeros_like(self.counted), torch.zeros_like(self.counted)
         self.weights: Tensor | float = 1.0
@@ -137,16 +137,16 @@ class _Batch:
         self.step = self.steps = 0
 
     def choose(self, state: State) -> Tensor:
-        roller, slots = self.roller, torch.full_like(state.ids, HALT)
-        if self.step < self.scripts.shape[1]:
-            found, places = ((state.menu.labels == self.scripts[state.ids, self.step, None]) & state.open).max(-1)
+        estimator, slots = self.estimator, torch.full_like(state.ids, HALT)
+        if self.step < self.macros.shape[1]:
+            found, places = ((state.actions.labels == self.macros[state.ids, self.step, None]) & state.open).max(-1)
             slots = places.masked_fill(~found, HALT)
         free = (slots == HALT) & state.open.any(-1) & ~self.lost[state.ids]
-        if self.step < roller.horizon and time.monotonic() < roller.deadline and free.any():
+        if self.step < estimator.horizon and time.monotonic() < estimator.deadline and free.any():
             rows = free.nonzero()[:, 0]
             own = state if len(rows) == len(state) else state.take(rows)
-            rates = roller.strategy.rates(own, roller.objective)
-            slots[rows] = roller.strategy.choose(own, roller.objective, rates)
+            rates = estimator.base_policy.rates(own, estimator.objective)
+            slots[rows] = estimator.base_policy.choose(own, estimator.objective, rates)
             if len(self.floors) > 1:
                 self.counted[own.ids] *= rates.amax(-1, keepdim=True) > self.floors
         self.step += 1
@@ -160,13 +160,13 @@ class _Batch:
 
     def respond(self, state: State, slots: Tensor) -> list[State]:
         # The k-th run of a computation gets the same random number whatever came before it.
-        labels = state.at(state.menu.labels, slots)
-        self.runs = padded(self.runs, len(state.rules.labels))
+        labels = state.at(state.actions.labels, slots)
+        self.runs = padded(self.runs, len(state.mdp.labels))
         runs = self.runs[state.ids, labels]
         self.runs[state.ids, labels] = runs + 1
-        keys = labels.new_tensor(state.rules.label_keys)[labels] + (runs.long() << 12)
+        keys = labels.new_tensor(state.mdp.label_keys)[labels] + (runs.long() << 12)
         after, gross = self._stepped(state, slots, keys)
-        gains = gross - self.roller.objective.price * state.at(state.menu.costs, slots)
+        gains = gross - self.estimator.objective.price * state.at(state.actions.costs, slots)
         self.gains.index_add_(0, state.ids, gains[:, None] * self.counted[state.ids])
         self.steps += len(state)
         return [after]
@@ -175,7 +175,7 @@ class _Batch:
         after = state.drawn(slots, lambda element: self._uniforms(state.ids, keys + element))
         if self.certify:
             return after, 0.0
-        options = state.at(state.menu.options, slots).bincount().nonzero()[:, 0].tolist()
+        options = state.at(state.actions.options, slots).bincount().nonzero()[:, 0].tolist()
         summed = isinstance(state.beliefs, WeightedBeliefs) or all(map(state.beliefs.exact_myopic, options))
         if summed and state.fixed_decisions:
             expected = state.myopic(slots[:, None])
@@ -198,8 +198,8 @@ class _HeldOutBatch(_Batch):
     that island judges its decisions, which is the realised gain with the world averaged out.
     """
 
-    def __init__(self, roller: Roller, start: State, scripts: Tensor, draws: Tensor, *others: Any) -> None:
-        super().__init__(roller, start, scripts, draws, *others)
+    def __init__(self, estimator: RolloutEstimator, start: State, macros: Tensor, draws: Tensor, *others: Any) -> None:
+        super().__init__(estimator, start, macros, draws, *others)
         beliefs = start.beliefs
         assert isinstance(beliefs, WeightedBeliefs)
         self.tables, self.width = beliefs.tables, beliefs.weights.shape[1] // GROUPS
@@ -223,10 +223,10 @@ class _HeldOutBatch(_Batch):
     def _foreseen(self, state: State, rows: Tensor, option: int) -> Tensor:
         """What the judges expect the rows' change of decision to gain, over all of an option's outcomes."""
         assert isinstance(state.beliefs, WeightedBeliefs)
-        ids, table, sensor = state.ids[rows], self.tables.by_decision, self.tables.sensor(option)
+        ids, table, likelihood = state.ids[rows], self.tables.by_decision, self.tables.likelihood(option)
         choices = state.beliefs.take(rows).payoffs(rows.new_tensor([[option]]))[:, 0].max(1, keepdim=True).indices
         judged = table.view(-1, GROUPS, self.width).transpose(0, 1)[self.groups[ids]] * self.judges[ids, None].float()
-        sums = judged @ sensor.probs.view(GROUPS, self.width, -1)[self.groups[ids]]
+        sums = judged @ likelihood.probs.view(GROUPS, self.width, -1)[self.groups[ids]]
         kept = sums.take_along_dim(state.leaders[rows, None, None], 1)
         return (sums.gather(1, choices) - kept).sum((1, 2)).double()
 
@@ -236,16 +236,16 @@ class _HeldOutBatch(_Batch):
         summed = state.fixed_decisions and not (self.certify or self.tables.logarithmic)
         expected = torch.zeros_like(state.budget)
 
-        options = state.at(state.menu.options, slots)
+        options = state.at(state.actions.options, slots)
         for option, rows in by_option(options) if summed else ():
             expected[rows] = self._foreseen(state, rows, option)
 
-        def shown(sensor: Sensor, rows: Tensor) -> Tensor:
-            columns = quantile_index(sensor.probs[self.truths[ids[rows]]], uniform[rows])
-            likelihoods = sensor.by_outcome.view(-1, GROUPS, self.width)[columns, self.groups[ids[rows]]]
+        def shown(likelihood: LikelihoodTable, rows: Tensor) -> Tensor:
+            columns = quantile_index(likelihood.probs[self.truths[ids[rows]]], uniform[rows])
+            likelihoods = likelihood.by_outcome.view(-1, GROUPS, self.width)[columns, self.groups[ids[rows]]]
             self.judges[ids[rows]] = _normalised(self.judges[ids[rows]] * likelihoods)
-            if sensor.has_zeros:
-                self.lost[ids[rows]] |= torch.linalg.vecdot(weights[rows], sensor.by_outcome[columns]) == 0
+            if likelihood.has_zeros:
+                self.lost[ids[rows]] |= torch.linalg.vecdot(weights[rows], likelihood.by_outcome[columns]) == 0
             return columns
 
         after = state.advanced(slots, *state.beliefs.observed(options, shown))

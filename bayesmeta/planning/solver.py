@@ -15,7 +15,7 @@ from ..core.actions import STOP
 from ..core.errors import ArgumentError, InferenceError, LimitError
 from ..core.estimates import TIE_TOLERANCE, Estimate, Values
 from ..core.history import History, Step
-from ..core.objectives import Certificate, Objective, Price, check_objective
+from ..core.objectives import Objective, check_objective
 from ..core.problem import Problem
 from ..episodes import pick
 from ..inference.batched.base import Unlistable
@@ -66,13 +66,13 @@ def _beyond_the_root() -> Iterator[None]:
 
 def best_slots(state: State, objective: Objective, values: Tensor) -> Tensor:
     """The choice that dynamic VOCs `[B, M]` call for."""
-    if isinstance(objective, Certificate):
+    if objective.needs_proof:
         scores, unsure = 1 / (-values).clamp(1e-300, 1e300), values.isinf().all(-1, keepdim=True)
         if (unsure & state.open).any():  # every Q is infinite, yet a proof may still be likely
-            scores = torch.where(unsure, state.information() / state.menu.costs, scores)
+            scores = torch.where(unsure, state.information() / state.actions.costs, scores)
         return pick(state, scores, must_pay=False)
-    scale = objective.price * state.menu.costs + state.means.amax(-1, keepdim=True).abs() * 1e-5
-    return pick(state, values * (values.abs() > TIE_TOLERANCE * scale), must_pay=isinstance(objective, Price))
+    scale = objective.price * state.actions.costs + state.means.amax(-1, keepdim=True).abs() * 1e-5
+    return pick(state, values * (values.abs() > TIE_TOLERANCE * scale), must_pay=objective.stops_early)
 
 
 def _by_slot(state: State, lower: Tensor, upper: Tensor) -> dict[int, Estimate]:
@@ -83,17 +83,17 @@ def _by_slot(state: State, lower: Tensor, upper: Tensor) -> dict[int, Estimate]:
 
 def tabulated(state: State, objective: Objective, estimates: dict[int, Estimate], best: Any = None) -> Values:
     """Dynamic VOC by slot of a single state, as `Values`. Under `Certificate` they come as minus Q."""
-    labels, costs = state.menu.labels[0].tolist(), state.menu.costs[0].tolist()
-    if isinstance(objective, Certificate) and estimates:
+    labels, costs = state.actions.labels[0].tolist(), state.actions.costs[0].tolist()
+    if objective.needs_proof and estimates:
         least = max(estimate.value for estimate in estimates.values())
         estimates = {
             slot: estimate.shifted(-least if math.isfinite(least) else 0) for slot, estimate in estimates.items()
         }
         if best is None and math.isinf(least):
-            slot = best_slots(state, objective, torch.full_like(state.menu.costs, least))
-            best = state.rules.labels[labels[int(slot)]]
+            slot = best_slots(state, objective, torch.full_like(state.actions.costs, least))
+            best = state.mdp.labels[labels[int(slot)]]
         best = STOP if state.certified()[0] else best
-    names = {slot: state.rules.labels[labels[slot]] for slot in sorted(estimates)}
+    names = {slot: state.mdp.labels[labels[slot]] for slot in sorted(estimates)}
     by_name = {name: estimates[slot] for slot, name in names.items()}
     return Values(by_name, "dynamic VOC", {name: costs[slot] for slot, name in names.items()}, objective, best)
 
@@ -127,15 +127,15 @@ class Solution:
         """The state that a valid transcript leads to, with what it spent deducted."""
         state, start = self._solved[0], len(self.belief.history)
         for computation, outcome in history[start:]:
-            slots = (state.menu.labels[0] == state.rules.number(computation)).nonzero()[0]
-            flat = state.beliefs.layout(int(state.menu.options[0, slots])).flatten(outcome)
+            slots = (state.actions.labels[0] == state.mdp.number(computation)).nonzero()[0]
+            flat = state.beliefs.layout(int(state.actions.options[0, slots])).flatten(outcome)
             state = state.updated(slots, state.budget.new_tensor([flat or [0.0]]))
         return state
 
     def backups_from(self, root: State) -> Backups:
         """Backups for episodes from `root`, which know this solution if that is its own root."""
         own, backups = self._solved
-        same = root.rules.problem is own.rules.problem and root.rules.root.history == self.belief.history
+        same = root.mdp.problem is own.mdp.problem and root.mdp.root.history == self.belief.history
         return copy.copy(backups) if same and type(root.beliefs) is type(own.beliefs) else Backups(self.objective)
 
     def _checked(self, history: Iterable[Step] | None) -> Belief:
@@ -158,7 +158,7 @@ class Solution:
     @property
     def gain(self) -> float | None:
         """R - V: what optimal computation gains over stopping now, net of its price. None under `Certificate`."""
-        if isinstance(self.objective, Certificate):
+        if self.objective.needs_proof:
             return None
         return max([0.0, *(estimate.value for estimate in self.voc().values())])
 
@@ -185,7 +185,7 @@ class Solution:
         belief = self._checked(history)
         state, estimates = self._estimates(belief.history)
         voc = tabulated(state, self.objective.with_budget(float(state.budget)), estimates)
-        risk = 0.0 if isinstance(self.objective, Certificate) else belief.risk
+        risk = 0.0 if self.objective.needs_proof else belief.risk
         losses = [Estimate(risk - estimate.value, exact=estimate.exact) for estimate in estimates.values()]
         return Values(dict(zip(voc, losses, strict=True)), "expected loss Q", voc.costs, voc.objective, voc.best)
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.objectives import Certificate, Objective
+from ..core.objectives import Objective
 from ..inference.batched.hashing import float_keys, mix
 from ..inference.batched.state import State
 from ..inference.batched.symmetry import ArmKeys
@@ -28,7 +28,7 @@ class Transitions(NamedTuple):
 
 def _symmetric(state: State, objective: Objective) -> bool:
     # A proof turns on what is still possible, which keys that are equal up to relabelling leave out.
-    return not (isinstance(objective, Certificate) and state.rules.static)
+    return not (objective.needs_proof and state.mdp.static)
 
 
 def _budget_keys(budget: Tensor) -> Tensor:
@@ -42,21 +42,21 @@ def state_keys(state: State, objective: Objective) -> Tensor:
 
 def transitions(state: State, considered: Tensor, objective: Objective, drop_idle: bool) -> Transitions:
     """The transitions of the `considered [B, M]` moves. `drop_idle` leaves out those that change no belief."""
-    menu, symmetric = state.menu, _symmetric(state, objective)
-    gains = (-objective.price * menu.costs).expand_as(considered).masked_fill(~considered, -torch.inf)
-    carries_gain = state.fixed_decisions and not isinstance(objective, Certificate)
-    keyer = state.keyer(symmetric) if state.rules.static else None
+    actions, symmetric = state.actions, _symmetric(state, objective)
+    gains = (-objective.price * actions.costs).expand_as(considered).masked_fill(~considered, -torch.inf)
+    carries_gain = state.fixed_decisions and not objective.needs_proof
+    keyer = state.keyer(symmetric) if state.mdp.static else None
     if carries_gain and considered.any():
         last = state.last & considered
         if isinstance(keyer, ArmKeys):
             return _of_arms(state, keyer, considered & ~last, gains + state.myopic())
-        if last.any() and all(map(state.beliefs.exact_myopic, menu.options.expand_as(last)[last].unique().tolist())):
+        if last.any() and all(map(state.beliefs.exact_myopic, actions.options.expand_as(last)[last].unique().tolist())):
             gains, considered = gains + state.myopic() * last, considered & ~last
     moves = considered.flatten().nonzero()[:, 0]
     if not len(moves):
         return Transitions(gains, moves, gains[:0, :1], gains[:0, 0], moves)
     width = considered.shape[1]
-    options = menu.options.expand_as(considered).flatten()[moves]
+    options = actions.options.expand_as(considered).flatten()[moves]
     parents, outcomes, probs = state.beliefs.take(moves // width).branches(options)
     moves = moves[parents]
     rows = moves // width
@@ -77,7 +77,7 @@ def _of_arms(state: State, keyer: ArmKeys, going: Tensor, gains: Tensor) -> Tran
     if not going.any():
         return Transitions(gains, state.ids[:0], gains[:0, :1], gains[:0, 0], state.ids[:0])
     outcomes, probs, keys = keyer.after(state.beliefs)
-    keys += _budget_keys(state.budget[:, None] - state.menu.costs)[..., None]
+    keys += _budget_keys(state.budget[:, None] - state.actions.costs)[..., None]
     count, columns = probs.shape[-1], [outcomes.expand_as(probs).flatten(), probs.flatten(), keys.flatten()]
     if going.all() and probs.all():
         moves = torch.arange(going.numel(), device=going.device).repeat_interleave(count)

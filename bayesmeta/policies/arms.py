@@ -15,7 +15,7 @@ from ..core.errors import ArgumentError
 from ..core.history import Label, label
 from ..core.objectives import Objective
 from ..episodes import HALT
-from ..inference.batched.menus import Rules
+from ..inference.batched.mdp import MetaMDP
 from ..inference.batched.state import State
 from ..inference.belief import Belief
 from ..policy import Policy
@@ -23,7 +23,7 @@ from ..policy import Policy
 
 def check_ends(policy: Policy, root: State, objective: Objective) -> None:
     """Refuse an objective under which a policy with no stopping rule would never end."""
-    if math.isinf(objective.budget) and root.rules.problem.repeat:
+    if math.isinf(objective.budget) and root.mdp.problem.repeat:
         raise ArgumentError(f"{policy!r} has no stopping rule, so it needs a finite budget. {objective} has none.")
 
 
@@ -43,7 +43,7 @@ class ArmPolicy(Policy):
             raise ArgumentError(f"arms must give each decision one computation: {arguments.brief(arms)}.")
 
     def _pairs(self, root: State) -> dict[Label, Label]:
-        problem = root.rules.problem
+        problem = root.mdp.problem
         if callable(problem.computations) or callable(problem.decisions):
             raise ArgumentError(f"{self!r} needs computations and decisions that don't depend on the history.")
         computations, decisions = set(problem.computations), set(root.beliefs.decisions)
@@ -65,28 +65,28 @@ class ArmPolicy(Policy):
 
     def begin(self, start: State) -> Self:
         policy = copy.copy(self)
-        policy._sampled, policy._rules, policy._maps = self._pairs(start), start.rules, {}
+        policy._sampled, policy._mdp, policy._maps = self._pairs(start), start.mdp, {}
         return policy
 
     _sampled: dict[Label, Label]
-    _rules: Rules
-    _maps: dict[Rules, tuple[Tensor, Tensor]]
+    _mdp: MetaMDP
+    _maps: dict[MetaMDP, tuple[Tensor, Tensor]]
 
-    def _map(self, rules: Rules) -> tuple[Tensor, Tensor]:
+    def _map(self, mdp: MetaMDP) -> tuple[Tensor, Tensor]:
         """Each label's arm, and each arm's column among the decisions; -1 where there is none."""
-        if rules not in self._maps:  # an episode that is inferred afresh numbers both anew
-            rules.root_menu  # noqa: B018 - this numbers the labels
+        if mdp not in self._maps:  # an episode that is inferred afresh numbers both anew
+            mdp.root_actions  # noqa: B018 - this numbers the labels
             arms = {computation: arm for arm, computation in enumerate(self._sampled)}
-            columns = {decision: column for column, decision in enumerate(rules.beliefs.decisions)}
-            self._maps[rules] = (
-                torch.tensor([arms.get(c, -1) for c in rules.labels] or [-1], device=rules.device),
-                torch.tensor([columns.get(d, -1) for d in self._sampled.values()], device=rules.device),
+            columns = {decision: column for column, decision in enumerate(mdp.beliefs.decisions)}
+            self._maps[mdp] = (
+                torch.tensor([arms.get(c, -1) for c in mdp.labels] or [-1], device=mdp.device),
+                torch.tensor([columns.get(d, -1) for d in self._sampled.values()], device=mdp.device),
             )
-        return self._maps[rules]
+        return self._maps[mdp]
 
     def of_arms(self, state: State, by_decision: Tensor) -> Tensor:
         """`[..., D]` as `[..., K]`."""
-        columns = self._map(state.rules)[1]
+        columns = self._map(state.mdp)[1]
         return by_decision[..., columns].masked_fill_(columns < 0, -1e300)
 
     @abstractmethod
@@ -94,7 +94,7 @@ class ArmPolicy(Policy):
         """`[B, K]`. The highest of the `playable [B, K]` arms is sampled next; ties go to the first."""
 
     def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
-        arms, count = self._map(state.rules)[0][state.menu.labels], len(self._sampled)
+        arms, count = self._map(state.mdp)[0][state.actions.labels], len(self._sampled)
         slots = torch.full((len(state), count + 1), HALT, device=arms.device)
         numbers = torch.arange(arms.shape[1], device=arms.device).expand(len(state), -1)
         slots = slots.scatter_(1, torch.where(state.open & (arms >= 0), arms, count), numbers)[:, :count]
@@ -131,7 +131,7 @@ class TallyPolicy(ArmPolicy):
         counted = self.means == "posterior" and not self.needs_outcomes
         self._signs = root.budget.new_ones(len(arms)) if counted else self._directions(root)
         tally = root.budget.new_zeros(3, 1, len(arms))
-        for computation, outcome in start.rules.root.history:
+        for computation, outcome in start.mdp.root.history:
             if computation in arms:
                 reward = 0.0 if counted else float(outcome)
                 _count(tally, root.ids * 0, root.ids * 0 + arms[computation], root.budget.new_tensor([reward]))
@@ -139,27 +139,27 @@ class TallyPolicy(ArmPolicy):
 
     def _directions(self, root: State) -> Tensor:
         """`[K]`: -1 for the arms whose high outcomes are bad news, and otherwise 1."""
-        signs, arms = root.budget.new_ones(len(self._sampled)), self._map(root.rules)[0][root.menu.labels[0]]
-        slots = ((arms >= 0) & root.menu.costs[0].isfinite()).nonzero()[:, 0]
-        for slot, option in zip(slots.tolist(), root.menu.options[0, slots].tolist(), strict=True):
+        signs, arms = root.budget.new_ones(len(self._sampled)), self._map(root.mdp)[0][root.actions.labels[0]]
+        slots = ((arms >= 0) & root.actions.costs[0].isfinite()).nonzero()[:, 0]
+        for slot, option in zip(slots.tolist(), root.actions.options[0, slots].tolist(), strict=True):
             parts = root.beliefs.layout(option).parts
             if len(parts) != 1 or parts[0].name is not None or parts[0].shape:
                 raise ArgumentError(
-                    f"{self!r} averages outcomes, but that of {root.rules.labels[slot]!r} is not a single "
+                    f"{self!r} averages outcomes, but that of {root.mdp.labels[slot]!r} is not a single "
                     "number. Use Thompson(), or UCB1 or SequentialHalving with means='posterior'."
                 )
         for piece in slots.split(256) if len(slots) else ():
             ends, copies = [], root.beliefs.take(0 * piece)
             for quantile in (1e-3, 1 - 1e-3):
                 at = root.budget.new_full(piece.shape, quantile)
-                after, shown = copies.drawn(root.menu.options[0, piece], lambda _, at=at: at)  # type: ignore[misc]
+                after, shown = copies.drawn(root.actions.options[0, piece], lambda _, at=at: at)  # type: ignore[misc]
                 leads = self.of_arms(root, after.means - after.means.mean(-1, keepdim=True))
                 ends.append(torch.stack([shown[:, 0], leads.gather(1, arms[piece, None])[:, 0]]))
             signs[arms[piece]] = 1 - 2 * ((ends[1] - ends[0]).prod(0) < 0).double()
         return signs
 
     def observe(self, ids: Tensor, labels: Tensor, outcomes: Tensor) -> None:
-        _count(self._tally, ids, self._map(self._rules)[0][labels], outcomes[:, 0])
+        _count(self._tally, ids, self._map(self._mdp)[0][labels], outcomes[:, 0])
 
     def counts(self, state: State) -> Tensor:
         """`[B, K]` samples of each arm so far."""

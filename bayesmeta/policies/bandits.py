@@ -118,7 +118,7 @@ class SequentialHalving(TallyPolicy):
 
     def begin(self, start: State) -> Self:
         policy = super().begin(start)
-        problem, history = start.rules.problem, start.rules.root.history
+        problem, history = start.mdp.problem, start.mdp.root.history
         costs = start.budget.new_tensor([problem.cost_of(c, history) for c in policy._sampled])
         whole = start.budget[0].clamp_max(1e15) + policy.counts(start)[0] @ costs
         schedule = _halving_schedule(len(costs), int(whole / costs.mean() + COST_TOLERANCE))
@@ -174,7 +174,7 @@ class OCBA(TallyPolicy):
     def scores(self, state: State, playable: Tensor, seed: int) -> Tensor:
         counts, means, squares = self.counts(state), self.estimates(state), self._tally[2, state.ids]
         total, arms = counts.sum(-1, keepdim=True), counts.shape[1]
-        cost = (state.menu.costs.masked_fill(~state.open, 0).sum(-1) / state.open.sum(-1).clamp_min(1))[:, None]
+        cost = (state.actions.costs.masked_fill(~state.open, 0).sum(-1) / state.open.sum(-1).clamp_min(1))[:, None]
         first = ((total + state.budget[:, None] / cost + COST_TOLERANCE) / (2 * arms)).floor().clamp(1, self.initial)
         pooled = squares.sum(-1, keepdim=True) / (total - arms).clamp_min(1)
         variances = (squares + pooled.masked_fill(pooled == 0, 1)) / counts.clamp_min(1)

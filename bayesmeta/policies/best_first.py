@@ -8,7 +8,7 @@ from ..core import arguments
 from ..core.actions import STOP
 from ..core.best_first import priority, repays
 from ..core.errors import ArgumentError
-from ..core.objectives import Certificate, Objective, check_objective
+from ..core.objectives import Objective, check_objective
 from ..inference.belief import Belief
 
 
@@ -34,7 +34,7 @@ class WeightedAStar:
                 f"{self!r} needs each computation's g and h. Use a problem from problems.uncertain_graph, or "
                 "give yours a method frontier(history) that returns ({computation: (g, h)}, incumbent cost)."
             )
-        proving = isinstance(objective, Certificate)
+        proving = objective.needs_proof
         if proving and belief.certifies:
             return STOP
         nodes, incumbent = problem.frontier(belief.history)

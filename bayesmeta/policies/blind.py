@@ -13,7 +13,7 @@ from torch import Tensor
 from ..core import arguments, seeds
 from ..core.errors import ArgumentError, BayesmetaError
 from ..core.losses import LogLoss
-from ..core.objectives import Certificate, Objective
+from ..core.objectives import Objective
 from ..core.problem import Problem
 from ..episodes import pick
 from ..inference.batched.base import padded
@@ -30,14 +30,14 @@ class Uniform(Policy):
     """Run the computation that has run least often, until the budget is spent or a certificate is found."""
 
     def prepared(self, root: State, objective: Objective, seed: int) -> Policy:
-        if not isinstance(objective, Certificate):
+        if not objective.needs_proof:
             check_ends(self, root, objective)
         return self
 
     def begin(self, start: State) -> Policy:
         policy = Uniform()
         policy._start, policy._runs = start, start.budget.new_zeros(len(start), 1)
-        policy._earlier = Counter(start.rules.root.history.computations)
+        policy._earlier = Counter(start.mdp.root.history.computations)
         return policy
 
     _start: State
@@ -45,11 +45,11 @@ class Uniform(Policy):
     _earlier: Counter[Any]
 
     def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
-        offered, rules = state.menu.labels, self._start.rules
-        if not state.rules.labels:
-            return pick(state, state.menu.costs, must_pay=False)
-        numbers = offered.new_tensor([rules.number(c) for c in state.rules.labels])
-        earlier = self._runs.new_tensor([self._earlier[c] for c in rules.labels])
+        offered, mdp = state.actions.labels, self._start.mdp
+        if not state.mdp.labels:
+            return pick(state, state.actions.costs, must_pay=False)
+        numbers = offered.new_tensor([mdp.number(c) for c in state.mdp.labels])
+        earlier = self._runs.new_tensor([self._earlier[c] for c in mdp.labels])
         self._runs = padded(self._runs, len(earlier))
         runs = (self._runs[state.ids] + earlier).take_along_dim(numbers[offered], 1)
         return pick(state, 1 / (1 + runs), must_pay=False)
@@ -86,9 +86,9 @@ class InformationGain(Policy):
     def prepared(self, root: State, objective: Objective, seed: int) -> Policy:
         if self.target is None:
             return self
-        policy, problem, history = copy.copy(self), root.rules.problem, root.rules.root.history
+        policy, problem, history = copy.copy(self), root.mdp.problem, root.mdp.root.history
         policy._belief = infer(problem, history, seed=seed)
-        if root.rules.static:  # then both problems number their computations alike
+        if root.mdp.static:  # then both problems number their computations alike
             # Information about a discrete target is myopic VOC under its log loss, which comes in batches.
             guessing = Problem(
                 problem.prior,
@@ -122,12 +122,12 @@ class InformationGain(Policy):
     def _guesses(self, ids: Tensor) -> State:
         assert self._guessing is not None and isinstance(self._guessing.beliefs, WeightedBeliefs)
         beliefs = replace(self._guessing.beliefs, weights=self._weights[ids], tally=0 * ids)
-        return State(self._guessing.rules, beliefs, self._guessing.budget[0 * ids], ids)
+        return State(self._guessing.mdp, beliefs, self._guessing.budget[0 * ids], ids)
 
     def observe(self, ids: Tensor, labels: Tensor, outcomes: Tensor) -> None:
         if (kept := self._tracked[ids]).any():
             guesses = self._guesses(ids[kept])
-            options = guesses.menu.options[0, labels[kept]]
+            options = guesses.actions.options[0, labels[kept]]
             self._tracked[ids[kept]] = guesses.beliefs.admits(options, outcomes[kept])
             self._weights[ids[kept]] = guesses.beliefs.updated(options, outcomes[kept]).weights  # type: ignore[attr-defined]
 
@@ -137,18 +137,18 @@ class InformationGain(Policy):
         tracked = self._tracked[state.ids]
         if self._guessing is not None and tracked.any():
             gains[tracked] = self._guesses(state.ids[tracked]).myopic()
-        labels, known = state.menu.labels.expand_as(gains), {}
+        labels, known = state.actions.labels.expand_as(gains), {}
         for row in (~tracked & state.open.any(-1)).nonzero()[:, 0].tolist():
             node = state.nodes[row]
             if node not in known:
                 belief = self._belief.at(node.history)
                 known[node] = information_gain(belief, self.target, seed=seeds.derive(seed, row))
-            own = (known[node].get(state.rules.labels[n], 0.0) for n in labels[row].tolist())
+            own = (known[node].get(state.mdp.labels[n], 0.0) for n in labels[row].tolist())
             gains[row] = gains.new_tensor([max(0.0, float(gain)) for gain in own])
         return gains
 
     def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
         gains = state.information() if self.target is None else self._about_target(state, seed)
         gains = gains.clamp_max(1e200)  # revealing a continuous quantity tells infinitely much
-        slots = pick(state, gains / state.menu.costs if self.per_cost else gains, must_pay=False)
+        slots = pick(state, gains / state.actions.costs if self.per_cost else gains, must_pay=False)
         return while_paying(state, objective, slots)

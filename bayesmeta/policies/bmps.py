@@ -8,7 +8,7 @@ from torch import Tensor
 from ..core import arguments
 from ..core.errors import ArgumentError
 from ..core.history import Step
-from ..core.objectives import Objective, Price
+from ..core.objectives import Objective
 from ..core.problem import Problem
 from ..episodes import pick
 from ..inference.batched.state import State
@@ -71,15 +71,15 @@ class BMPS(StoppingPolicy):
     def _alone(self, root: State, objective: Objective, seed: int) -> Policy:
         if self._trained is not None:
             problem, known, policy = self._trained
-            same = problem is root.rules.problem and (type(known), known.price) == (
-                type(objective),
-                objective.price,
-            )
-            if same and objective.budget <= known.budget:
+            if (
+                problem is root.mdp.problem
+                and known.same_but_for_budget(objective)
+                and objective.budget <= known.budget
+            ):
                 return policy
         policy = self.prepared(root, objective, seed)
         if self.weights is None:
-            self._trained = (root.rules.problem, objective, policy)
+            self._trained = (root.mdp.problem, objective, policy)
         return policy
 
     def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
@@ -103,6 +103,6 @@ def _choice(state: State, objective: Objective, ratios: Tensor, seed: int) -> Te
     distinct, places = state.distinct()
     *values, useful = (feature[places] for feature in features(distinct, seed))
     gross = sum(ratios[:, n, None] * value for n, value in enumerate(values)) * useful
-    costs = state.menu.costs
+    costs = state.actions.costs
     scores = gross - objective.price * costs if objective.price else gross / costs
-    return pick(state, scores, must_pay=isinstance(objective, Price))
+    return pick(state, scores, must_pay=objective.stops_early)

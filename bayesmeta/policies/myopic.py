@@ -7,7 +7,7 @@ from torch import Tensor
 from ..core import arguments
 from ..core.errors import ArgumentError
 from ..core.history import Step
-from ..core.objectives import Certificate, Objective, Price
+from ..core.objectives import Objective
 from ..core.problem import Problem
 from ..episodes import HALT, net, pick
 from ..inference.batched.state import State
@@ -21,7 +21,7 @@ class StoppingPolicy(Policy):
     """A policy that weighs computing against stopping, and so has no meaning under `Certificate`."""
 
     def prepared(self, root: State, objective: Objective, seed: int) -> Policy:
-        if isinstance(objective, Certificate):
+        if objective.needs_proof:
             raise ArgumentError(f"{self!r} can't serve Certificate, where myopic VOC has no meaning. Use Dynamic().")
         return self
 
@@ -53,7 +53,7 @@ class Myopic(StoppingPolicy):
 
         def rule(state: State, weights: Tensor, seed: int) -> Tensor:
             distinct, places = state.distinct()
-            charges = weights * objective.price * state.menu.costs
+            charges = weights * objective.price * state.actions.costs
             return pick(state, distinct.myopic()[places] - charges, must_pay=True)
 
         def fit(root: State, seed: int) -> "Myopic":
@@ -67,7 +67,7 @@ class Myopic(StoppingPolicy):
 
     def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
         scores = net(state, state.myopic(), self.cost_weight * objective.price)
-        return pick(state, scores, must_pay=isinstance(objective, Price))
+        return pick(state, scores, must_pay=objective.stops_early)
 
 
 class VOCPerCost(StoppingPolicy):
@@ -75,12 +75,12 @@ class VOCPerCost(StoppingPolicy):
 
     def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
         gross = state.myopic()
-        return while_paying(state, objective, pick(state, gross / state.menu.costs, must_pay=False), gross)
+        return while_paying(state, objective, pick(state, gross / state.actions.costs, must_pay=False), gross)
 
 
 def while_paying(state: State, objective: Objective, slots: Tensor, gross: Tensor | None = None) -> Tensor:
     """`slots`, except that under a `Price` a row stops when no myopic VOC (`gross`, if known) pays."""
-    if not isinstance(objective, Price):
+    if not objective.stops_early:
         return slots
     scores = net(state, state.myopic() if gross is None else gross, objective.price)
     return slots.masked_fill(pick(state, scores, must_pay=True) == HALT, HALT)
@@ -99,4 +99,4 @@ class Blinkered(StoppingPolicy):
     def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
         distinct, places = state.distinct()
         scores = blinkered(distinct, objective.price, self._coins)
-        return pick(state, scores[places], must_pay=isinstance(objective, Price))
+        return pick(state, scores[places], must_pay=objective.stops_early)

@@ -10,7 +10,7 @@ from ..core import arguments, seeds
 from ..core.actions import STOP
 from ..core.errors import ArgumentError, PolicyError
 from ..core.estimates import Values
-from ..core.objectives import Certificate, Objective, Price, check_objective
+from ..core.objectives import Objective, check_objective
 from ..episodes import HALT, net
 from ..inference.batched.state import State
 from ..inference.belief import Belief
@@ -45,14 +45,14 @@ class Softmax:
     def __call__(self, belief: Belief, objective: Objective, *, seed: int | None = None) -> Any:
         arguments.instance("belief", belief, Belief)
         check_objective(objective)
-        if isinstance(objective, Certificate) and belief.certifies:
+        if objective.needs_proof and belief.certifies:
             return {STOP: 1.0}
         with seeds.ambient(seeds.resolve(seed)):
             values = self.values(belief, objective)
         if not isinstance(values, Values):
             raise PolicyError(f"values must return a Values, as myopic_voc does, not {arguments.brief(values)}.")
         scores: dict[Any, float] = {c: values[c].value for c in values if objective.affords(values.costs[c])}
-        if isinstance(objective, Price) or not scores:
+        if objective.stops_early or not scores:
             scores[STOP] = 0.0
         probs = self._probabilities(torch.tensor(list(scores.values()), dtype=torch.float64).nan_to_num())
         return dict(zip(scores, probs.tolist(), strict=True))
@@ -67,7 +67,7 @@ class Softmax:
 class _MyopicSoftmax(Softmax, StoppingPolicy):
     def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
         scores = net(state, state.myopic(), objective.price).masked_fill(~state.open, -torch.inf)
-        may_stop = ~state.open.any(-1, keepdim=True) | isinstance(objective, Price)
+        may_stop = ~state.open.any(-1, keepdim=True) | objective.stops_early
         probs = self._probabilities(torch.cat([scores, may_stop.double().log()], -1))
         slots = torch.multinomial(probs, 1, generator=seeds.generator(seed, probs.device))[:, 0]
         return slots.masked_fill(slots == scores.shape[1], HALT)

@@ -50,7 +50,7 @@ def on_root(
 
 
 class _Trial:
-    """The `Nature` of a simulation, where a computation's k-th run has the same luck for every candidate.
+    """The `Environment` of a simulation, where a computation's k-th run has the same luck for every candidate.
 
     It sums the net myopic VOCs along the way, which have the mean of the final gain and far less noise.
     """
@@ -60,9 +60,9 @@ class _Trial:
         self.gains, self.runs = torch.zeros_like(luck, dtype=torch.float64), luck.new_zeros(len(luck), 1)
 
     def respond(self, state: State, slots: Tensor) -> list[State]:
-        labels, ids = state.at(state.menu.labels, slots), state.ids
-        self.gains[ids] += state.myopic(slots[:, None])[:, 0] - self.price * state.at(state.menu.costs, slots)
-        self.runs = padded(self.runs, len(state.rules.labels))
+        labels, ids = state.at(state.actions.labels, slots), state.ids
+        self.gains[ids] += state.myopic(slots[:, None])[:, 0] - self.price * state.at(state.actions.costs, slots)
+        self.runs = padded(self.runs, len(state.mdp.labels))
         self.runs[ids, labels] += 1
         keys = mix(mix(self.luck[ids] + labels) + self.runs[ids, labels])
         return [state.drawn(slots, lambda element: uniforms(mix(keys + element)))]

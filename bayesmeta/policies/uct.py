@@ -10,7 +10,7 @@ from ..core import arguments, seeds
 from ..core.actions import STOP, Stop
 from ..core.errors import ArgumentError, PolicyError
 from ..core.history import History, Label
-from ..core.objectives import Certificate, Objective, check_objective
+from ..core.objectives import Objective, check_objective
 from ..core.uct import DEFAULT_KAPPA, checked_kappa, uct_score
 from ..inference.belief import Belief
 
@@ -45,7 +45,7 @@ class UCT:
         arguments.instance("belief", belief, Belief)
         check_objective(objective)
         problem, history = belief.problem, belief.history
-        proving = isinstance(objective, Certificate)
+        proving = objective.needs_proof
         if problem.repeat and math.isinf(objective.budget) and not proving:
             raise ArgumentError("UCT never stops by itself. Give the objective a budget.")
         if proving and belief.certifies:

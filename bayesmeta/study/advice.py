@@ -11,7 +11,7 @@ from ..core.actions import STOP, WAIT
 from ..core.arguments import brief
 from ..core.estimates import TIE_TOLERANCE, Estimate, Values
 from ..core.history import Label
-from ..core.objectives import Certificate, Objective, Price
+from ..core.objectives import Objective
 from ..core.plotting import COLOURS, axes
 
 ROWS_SHOWN = 10
@@ -77,7 +77,7 @@ class Advice:
         """Whether `choice` is a `STOP` that no affordable plan can beat, not merely the best plan found."""
         if self.choice is not STOP or self.certified:
             return self.choice is STOP
-        if isinstance(self.objective, Certificate):
+        if self.objective.needs_proof:
             return False
         slack = TIE_TOLERANCE * self.objective.price * min(self.values.costs.values(), default=0) + 1e-14
         # A sampled estimate may be bounded only by its error, so then perfect information must not pay.
@@ -134,11 +134,11 @@ class Advice:
         cost = f"It costs {self.values.costs[self.choice]:.6g}"
         how = "exact" if value.exact else "an estimate; the best plan may gain more"
         top = max(self.values, key=lambda computation: self.values[computation].value)
-        if isinstance(self.objective, Certificate):
+        if self.objective.needs_proof:
             extra = f"a proof expected to cost {-value.value:.4g} more than the" if value.value < -1e-9 else "the"
             reasons = [f"{cost}, and starts {extra} cheapest proof{'' if value.exact else ' found'}."]
         else:
-            net = "net value" if isinstance(self.objective, Price) else "value"
+            net = "net value" if self.objective.stops_early else "value"
             after = "the pending results and " * bool(self.pending)
             reasons = [f"{cost}. Its {net}, allowing for {after}the steps that may follow, is {value} ({how})."]
         if self.ties:
@@ -157,7 +157,7 @@ class Advice:
         if self.certified:
             return "The decision is proved to have zero loss."
         if not self.values:
-            unproved = " No decision is certified." if isinstance(self.objective, Certificate) else ""
+            unproved = " No decision is certified." if self.objective.needs_proof else ""
             return f"No computation is both available and affordable.{unproved}"
         top = max(self.values, key=lambda computation: self.values[computation].value)
         best = f"the best computation, {top!r}, has a net value of {self.values[top]}"
@@ -198,7 +198,7 @@ class Advice:
         """
         ax, (risks, values) = axes(ax), self._course()
         ax.plot(*zip(*risks, strict=True), "o-", color=COLOURS[0], markersize=4, label="risk (expected loss)")
-        if not isinstance(self.objective, Certificate):
+        if not self.objective.needs_proof:
             if values:
                 name = f"{self.values.title} of each choice"
                 ax.plot(*zip(*values, strict=True), "s-", color=COLOURS[1], markersize=4, label=name)

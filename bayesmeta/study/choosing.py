@@ -13,7 +13,7 @@ from ..core.arguments import brief
 from ..core.errors import ArgumentError, BayesmetaError, LimitError, PolicyError
 from ..core.estimates import Values
 from ..core.history import Label
-from ..core.objectives import Certificate, Objective, Price
+from ..core.objectives import Objective
 from ..inference.belief import Belief
 from ..planning.dynamic import Options, dynamic_voc
 from ..planning.solver import Optimal
@@ -44,7 +44,7 @@ def settled(belief: Belief, objective: Objective) -> bool:
     if not belief.certifies:
         return False
     # A loss of the user's own may go below zero.
-    return isinstance(objective, Certificate) or not belief.problem.loss or evpi(belief, seed=0).upper < 1e-12
+    return objective.needs_proof or not belief.problem.loss or evpi(belief, seed=0).upper < 1e-12
 
 
 class Chooser:
@@ -83,7 +83,7 @@ class Chooser:
 
     def move(self, belief: Belief, objective: Objective, seed: int) -> Move:
         """What to do next, given the objective with what is left of its budget."""
-        proving = isinstance(objective, Certificate)
+        proving = objective.needs_proof
         if (proving or self.follows_values) and settled(belief, objective):
             return Move(STOP)
         if self.follows_values:
@@ -138,7 +138,7 @@ def _with_ties_parted(values: Values, belief: Belief, objective: Objective) -> V
     cheapest = min(values.costs.values())
     if values.best is STOP or not values[values.best].stderr or not objective.after(cheapest).affords(cheapest):
         return values
-    rivals = [c for c in tied_with(values.best, values) if values[c].value > 0 or not isinstance(objective, Price)]
+    rivals = [c for c in tied_with(values.best, values) if values[c].value > 0 or not objective.stops_early]
     if not rivals:
         return values
     tied = [values.best, *rivals]

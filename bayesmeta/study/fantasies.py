@@ -53,10 +53,10 @@ def fantasise(root: State, belief: Belief, seed: int) -> Fantasies:
 
 
 def _after(found: Fantasies, computation: object, seed: int) -> Fantasies:
-    states, menu = found.states, found.states.menu
-    if computation not in states.rules.labels:
+    states, actions = found.states, found.states.actions
+    if computation not in states.mdp.labels:
         return found
-    offered = (menu.labels == states.rules.number(computation)) & menu.costs.isfinite()
+    offered = (actions.labels == states.mdp.number(computation)) & actions.costs.isfinite()
     offered = offered.expand(len(states), -1) if states.done is None else offered & ~states.done
     possible, slots = offered.max(-1)
     if not possible.any():  # a result that was told since has closed it
@@ -65,7 +65,7 @@ def _after(found: Fantasies, computation: object, seed: int) -> Fantasies:
     states, slots, weights = states.take(rows), slots[rows], found.weights[rows] / found.weights[rows].sum()
     with suppress(Unlistable):
         if found.listed:
-            parents, outcomes, probs = states.beliefs.branches(states.at(states.menu.options, slots))
+            parents, outcomes, probs = states.beliefs.branches(states.at(states.actions.options, slots))
             if len(parents) <= MAX_LISTED:
                 merged, places = states.take(parents).updated(slots[parents], outcomes).distinct()
                 weights = torch.zeros_like(merged.budget).index_add_(0, places, weights[parents] * probs)

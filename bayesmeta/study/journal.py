@@ -12,7 +12,7 @@ from ..core import seeds
 from ..core.arguments import brief
 from ..core.errors import ArgumentError, HistoryError
 from ..core.history import History, Label, named_step
-from ..core.objectives import Certificate, Objective
+from ..core.objectives import Objective
 from ..core.problem import Problem
 from ..inference.belief import Belief, infer
 from ..planning.certificates import check_certifiable
@@ -64,7 +64,7 @@ class Journal:
     def _beginning(self, objective: Objective, past: History) -> list[Event]:
         """The first events of a new study, once its model and history have been found usable."""
         belief, now = self.infer(past), _now()
-        if isinstance(objective, Certificate):
+        if objective.needs_proof:
             belief.plan(objective.budget, lambda root: check_certifiable(root, objective))
         self._fitted = belief, (len(past), 0)
         return [Event("past", n, *step, place=n, refit=True, time=now) for n, step in enumerate(past)]

@@ -15,17 +15,17 @@ from ..core.actions import WAIT
 from ..core.errors import LimitError
 from ..core.estimates import TIE_TOLERANCE, Estimate, Values
 from ..core.history import Label
-from ..core.objectives import Certificate, Objective, Price
+from ..core.objectives import Objective
 from ..inference.batched.base import Unlistable
 from ..inference.batched.state import State
 from ..inference.belief import Belief
 from ..planning.allowance import TooLarge
 from ..planning.backups import Backups
+from ..planning.base_policy import BasePolicy
 from ..planning.dynamic import VALUES_SECONDS, Options
-from ..planning.rollouts import GROUPS, error, group_size, script_table
-from ..planning.scripts import Script, find_scripts
+from ..planning.macro_actions import MacroAction, find_macros
+from ..planning.rollouts import GROUPS, error, group_size, macro_table
 from ..planning.solver import bounds
-from ..planning.strategy import Strategy
 from ..planning.tuning import tuned
 from ..voc.myopic import affordable
 from ..voc.perfect import evpi
@@ -41,7 +41,7 @@ MAX_COSTS_TRIED = 3
 
 @dataclass(frozen=True)
 class Table:
-    """Net values in each fantasy, `groups [F, M, G]`: G independent estimates for each slot of its menu.
+    """Net values in each fantasy, `groups [F, M, G]`: G independent estimates for each slot of its action set.
 
     Under `Certificate` they are minus the expected cost of finishing the proof.
     """
@@ -63,7 +63,7 @@ class Table:
         halves = self.groups.chunk(2, -1)
         picks = (half.mean(-1).argmax(1)[:, None, None] for half in reversed(halves))
         best = torch.cat([half.take_along_dim(n, 1)[:, 0] for half, n in zip(halves, picks, strict=True)], -1)
-        if isinstance(objective, Certificate):
+        if objective.needs_proof:
             return self.mean(best.masked_fill(self.fantasies.states.certified()[:, None], 0))
         return self.mean(best.masked_fill(best.mean(-1, keepdim=True) < 0, 0))
 
@@ -78,8 +78,8 @@ class Table:
 
 def _slots(states: State, computations: list[Label]) -> Tensor:
     """`[F, C]`, each computation's open slot in each state, or -1."""
-    labels, known = states.menu.labels.expand(len(states), -1), len(states.rules.labels)
-    numbers = labels.new_tensor([states.rules.number(computation) for computation in computations])
+    labels, known = states.actions.labels.expand(len(states), -1), len(states.mdp.labels)
+    numbers = labels.new_tensor([states.mdp.number(computation) for computation in computations])
     table = labels.new_full((len(states), known + 1), -1)
     table.scatter_(
         1, labels.masked_fill(~states.open, known), torch.arange(labels.shape[1]).to(labels).expand_as(labels)
@@ -93,7 +93,7 @@ Valuation = Callable[[Fantasies], Table]
 def myopic_table(fantasies: Fantasies, price: float) -> Table:
     """Net myopic VOC."""
     states = fantasies.states
-    values = states.myopic() - price * states.menu.costs.clamp_max(1e300)
+    values = states.myopic() - price * states.actions.costs.clamp_max(1e300)
     return Table(fantasies, values.masked_fill(~states.open, -torch.inf)[..., None])
 
 
@@ -114,16 +114,16 @@ def dynamic_table(fantasies: Fantasies, objective: Objective, options: Options, 
 
 def _rates(states: State, objective: Objective) -> Tensor:
     """`[F, M]`, how the default base policy rates each slot."""
-    guide = Strategy("information" if isinstance(objective, Certificate) else "repeats")
+    guide = BasePolicy("information" if objective.needs_proof else "repeats")
     return guide.rates(states, objective).nan_to_num(0)
 
 
 def _favourites(fantasies: Fantasies, objective: Objective) -> list[int]:
     """The label numbers of the few computations that are rated highest on average."""
     states = fantasies.states
-    labels = states.menu.labels.expand(len(states), -1)[states.open]
+    labels = states.actions.labels.expand(len(states), -1)[states.open]
     rates = (fantasies.weights[:, None] * (_rates(states, objective) + 1e-200))[states.open]
-    merits = rates.new_zeros(len(states.rules.labels)).index_add_(0, labels, rates)
+    merits = rates.new_zeros(len(states.mdp.labels)).index_add_(0, labels, rates)
     return merits.argsort(descending=True, stable=True)[:MAX_ROLLED].tolist()
 
 
@@ -131,32 +131,32 @@ def _rolled(fantasies: Fantasies, favourites: list[int], objective: Objective, o
     """Rollouts of the `favourites` in every fantasy. The others are valued as if a stop followed."""
     states, seconds = fantasies.states, options.effort(VALUES_SECONDS).seconds
     origin = states.take(fantasies.weights.argmax()[None])
-    roller, steps = tuned(origin.repeated(0 * origin.ids), objective, seconds / 3, seed)
-    labels = states.menu.labels.expand(len(states), -1)
-    length = min(steps + 1, float(states.budget[0]) / (states.rules.cheapest or 1e-300))
+    estimator, steps = tuned(origin.repeated(0 * origin.ids), objective, seconds / 3, seed)
+    labels = states.actions.labels.expand(len(states), -1)
+    length = min(steps + 1, float(states.budget[0]) / (states.mdp.cheapest or 1e-300))
     affordable_count = int(seconds / (length * GROUPS * len(states) * states.step_seconds))
     favourites, entries = favourites[: max(MIN_ROLLED, affordable_count)], []
     for row, single in enumerate(states.pieces(1)):
         slots = {int(labels[row, slot]): slot for slot in single.open[0].nonzero()[:, 0].tolist()}
-        scripts: list[Script] = [(number,) for number in favourites if number in slots]
-        scripts += find_scripts(single, objective, seconds / 4 / len(states), seed) if slots else []
-        entries += [(row, slots[script[0]], script) for script in scripts]
+        macros: list[MacroAction] = [(number,) for number in favourites if number in slots]
+        macros += find_macros(single, objective, seconds / 4 / len(states), seed) if slots else []
+        entries += [(row, slots[macro[0]], macro) for macro in macros]
     size = group_size(seconds, len(entries), length, states)
     if options.rollouts is not None:
         size = 2 ** int(math.log2(max(1, options.rollouts / GROUPS / len(states))))
-    elif not size and not isinstance(objective, Certificate):
+    elif not size and not objective.needs_proof:
         horizon = max(2, int(2 * seconds / (len(entries) * GROUPS * states.step_seconds)))
-        roller = replace(roller, horizon=min(roller.horizon, horizon))
+        estimator = replace(estimator, horizon=min(estimator.horizon, horizon))
     rows, table = (
         states.ids.new_tensor([e[0] for e in entries]),
-        script_table([e[2] for e in entries], states.ids),
+        macro_table([e[2] for e in entries], states.ids),
     )
-    gains = roller.run(states.take(rows), table, max(1, size), seeds.derive(seed, "rollouts")).gains[:, 0]
-    if isinstance(objective, Certificate):
+    gains = estimator.run(states.take(rows), table, max(1, size), seeds.derive(seed, "rollouts")).gains[:, 0]
+    if objective.needs_proof:
         groups = gains.new_full((*states.open.shape, GROUPS), -torch.inf)
     else:
         groups = myopic_table(fantasies, objective.price).groups.repeat(1, 1, GROUPS)
-    for entry in gains.mean(-1).argsort(stable=True).tolist():  # the best script for a first step comes last
+    for entry in gains.mean(-1).argsort(stable=True).tolist():  # the best macro for a first step comes last
         groups[entries[entry][:2]] = gains[entry]
     return groups
 
@@ -214,8 +214,8 @@ def _ranked(
     slack = TIE_TOLERANCE * float(means.nan_to_num(0, 0, 0).abs().max()) + 1e-14
     # One that shows nothing may still unlock others, but a second run of it beside the first won't.
     barren = states.information().gather(1, slots).amax(0) < NO_INFORMATION
-    barren &= barren.new_tensor([states.rules.static or computation in running for computation in offered])
-    useful = ~barren & (means > (slack if isinstance(objective, Price) else -torch.inf))
+    barren &= barren.new_tensor([states.mdp.static or computation in running for computation in offered])
+    useful = ~barren & (means > (slack if objective.stops_early else -torch.inf))
     if not useful.any():
         return []
     leader = int(means.masked_fill(~useful, -torch.inf).argmax())
@@ -236,7 +236,7 @@ def _not_worth_waiting(
     follow a useless one. So starting now is compared both with waiting and with throwing the cost away.
     """
     states = table.fantasies.states
-    unlocks = not states.rules.static and (states.open.sum(-1) > (_slots(states, list(costs)) >= 0).sum(-1)).any()
+    unlocks = not states.mdp.static and (states.open.sum(-1) > (_slots(states, list(costs)) >= 0).sum(-1)).any()
     if not objective.price and not unlocks:  # the budget has no other use
         return ranked[:1]
     waiting, budget = table.best(objective), float(states.budget[0])
@@ -273,7 +273,7 @@ def _estimates(
     values = table.of(offered)
     means, errors = table.mean(values).mean(-1), table.stderr(values)
     uppers = means if table.exact else means + 3 * errors
-    if isinstance(objective, Certificate):
+    if objective.needs_proof:
         means = means - means.max().nan_to_num(neginf=0)
         uppers = means if table.exact else torch.zeros_like(means)
     elif dynamic and not table.exact:

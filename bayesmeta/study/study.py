@@ -24,7 +24,7 @@ from .advice import Advice, Point
 from .choosing import Chooser, Move, settled
 from .journal import Journal
 from .ledger import Event, Ledger, Record
-from .surprises import surprises
+from .predictive_checks import surprises
 
 if TYPE_CHECKING:
     import pandas as pd

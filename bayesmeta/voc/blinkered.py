@@ -30,7 +30,7 @@ def blinkered(state: State, price: float, coins: Coins) -> Tensor:
     Beta coins have an exact lattice, remembered in `coins`. Other exact beliefs list their outcomes as far
     as `LISTING_SECONDS` allows. What lies beyond is valued as a Normal signal, as it truly is for Gaussians.
     """
-    if not state.rules.problem.repeat:
+    if not state.mdp.problem.repeat:
         return net(state, state.myopic(), price)
     values = _of_coins(state, price, coins)
     rest = values.isnan() & state.open
@@ -40,15 +40,15 @@ def blinkered(state: State, price: float, coins: Coins) -> Tensor:
 
 
 def _runs_left(state: State) -> Tensor:
-    return (state.budget.clamp_max(1e15)[:, None] / state.menu.costs + COST_TOLERANCE).floor()
+    return (state.budget.clamp_max(1e15)[:, None] / state.actions.costs + COST_TOLERANCE).floor()
 
 
 def _of_coins(state: State, price: float, coins: Coins) -> Tensor:
     """The values of the slots that flip one Beta coin, on which two decisions turn; NaN elsewhere."""
     beliefs, values = state.beliefs, state.budget.new_full(state.open.shape, torch.nan)
-    if not (isinstance(beliefs, ProductBeliefs) and state.rules.static):
+    if not (isinstance(beliefs, ProductBeliefs) and state.mdp.static):
         return values
-    places = beliefs.catalogue.places[:, :, state.menu.options[0]]
+    places = beliefs.catalogue.places[:, :, state.actions.options[0]]
     for number, part in enumerate(beliefs.parts):
         slots = ((places[0, 0] == number) & (places[1:, 0] < 0).all(0)).nonzero()[:, 0]
         if not (isinstance(part, Blocks) and isinstance(part.family, BetaFamily) and len(slots)):
@@ -61,7 +61,7 @@ def _of_coins(state: State, price: float, coins: Coins) -> Tensor:
         slopes, scale = scores[..., 0, 0], scores[..., 0, 0].abs().clamp_min(1e-300)
         a, b = torch.where(slopes[..., None] < 0, counts.flip(-1), counts).unbind(-1)
         rival = (a / (a + b) + gaps[..., 0] / scale).clamp_max(1).masked_fill(slopes == 0, 1)
-        fees = (price * state.menu.costs[:, slots]).expand_as(a)
+        fees = (price * state.actions.costs[:, slots]).expand_as(a)
         trials, charges = terms[0].expand_as(a), fees / scale
         runs = _runs_left(state)[:, slots].minimum(Coins.useful_runs(a, b, rival, trials, charges))
         most = ((MAX_TRIALS if price else MAX_FREE_TRIALS) / trials).floor()
@@ -78,7 +78,7 @@ def _of_coins(state: State, price: float, coins: Coins) -> Tensor:
 def _of_others(state: State, price: float, wanted: Tensor) -> Tensor:
     values = net(state, state.myopic(), price)
     numbers, seconds = state.beliefs.footprint(1)
-    each = seconds if state.rules.static else state.step_seconds
+    each = seconds if state.mdp.static else state.step_seconds
     allowance = min(MAX_STATES, int(LISTING_SECONDS / (each * state.open.shape[1])))
     rows, slots = wanted.nonzero().unbind(-1)
     if state.beliefs.exact and allowance >= MIN_STATES:
@@ -90,7 +90,7 @@ def _of_others(state: State, price: float, wanted: Tensor) -> Tensor:
             pass
     if _has_outlook(state):
         kinks = (x.expand(*wanted.shape, *x.shape[2:])[rows, slots] for x in state.outlook())
-        charges = price * state.menu.costs.expand_as(wanted)[rows, slots]
+        charges = price * state.actions.costs.expand_as(wanted)[rows, slots]
         values[rows, slots] += later_signal_value(*kinks, charges, _runs_left(state)[rows, slots])  # type: ignore[call-arg]
     return values
 
@@ -102,9 +102,9 @@ def _has_outlook(state: State) -> bool:
 def _listed(state: State, slots: Tensor, price: float, allowance: int) -> Tensor:
     """`[B]`, what the option of repeating `slots` adds to running them once, over merged outcomes."""
     state = replace(state, ids=torch.arange(len(state), device=slots.device))
-    labels, spent, layers = state.at(state.menu.labels, slots), torch.zeros_like(slots), []
+    labels, spent, layers = state.at(state.actions.labels, slots), torch.zeros_like(slots), []
     while len(state):
-        parents, outcomes, probs = state.beliefs.branches(state.at(state.menu.options, slots))
+        parents, outcomes, probs = state.beliefs.branches(state.at(state.actions.options, slots))
         spent += state.ids[parents].bincount(minlength=len(spent))
         # Repeats multiply outcomes long before they merge, so the allowance is checked on the transitions.
         cut = spent[state.ids] > 2 * allowance
@@ -116,18 +116,18 @@ def _listed(state: State, slots: Tensor, price: float, allowance: int) -> Tensor
             layers.append((later, parents, probs, parents, probs))
             break
         children = state.take(parents).updated(slots[parents], outcomes)
-        offered = (children.menu.labels == labels[children.ids, None]) & children.open
+        offered = (children.actions.labels == labels[children.ids, None]) & children.open
         slots = offered.max(-1).indices
-        going = offered.any(-1) & (children.headroom() > price * children.at(children.menu.costs, slots))
+        going = offered.any(-1) & (children.headroom() > price * children.at(children.actions.costs, slots))
         keys = children.keys()
-        if state.rules.static:  # a run that can't change the belief is worth nothing, however often
+        if state.mdp.static:  # a run that can't change the belief is worth nothing, however often
             going &= (keys != state.keys()[parents]) | (probs < 1 - 1e-12)
         kept = going.nonzero()[:, 0]
         distinct, targets = (keys[kept] + mix(children.ids[kept] + 1)).unique(return_inverse=True)
         examples = torch.empty_like(distinct).scatter_(0, targets, kept)
         state, slots, gains = children.take(examples), slots[examples], probs[:0]
         if len(state):
-            gains = state.myopic(slots[:, None])[:, 0] - price * state.at(state.menu.costs, slots)
+            gains = state.myopic(slots[:, None])[:, 0] - price * state.at(state.actions.costs, slots)
         layers.append((later, parents[kept], probs[kept], targets, gains))
     values = layers[-1][-1]  # there are none past the last layer
     for later, parents, probs, targets, gains in reversed(layers):
@@ -136,6 +136,6 @@ def _listed(state: State, slots: Tensor, price: float, allowance: int) -> Tensor
 
 
 def _as_signal(state: State, slots: Tensor, price: float) -> Tensor:
-    gaps, sds, worth = (x[:, 0] for x in state.beliefs.outlook(state.at(state.menu.options, slots)[:, None]))
-    charges = price * state.at(state.menu.costs, slots)
+    gaps, sds, worth = (x[:, 0] for x in state.beliefs.outlook(state.at(state.actions.options, slots)[:, None]))
+    charges = price * state.at(state.actions.costs, slots)
     return later_signal_value(gaps, sds, worth, charges, _runs_left(state).gather(1, slots[:, None])[:, 0])

@@ -42,15 +42,15 @@ def features(state: State, seed: int) -> Features:
     if found := _independent_blocks(state):
         part, reach = found
         perfect, relevant = reach.values(part, beliefs.means, seed)
-        known, terms, blocks = part.select(state.menu.options)
+        known, terms, blocks = part.select(state.actions.options)
         relevant = relevant.take_along_dim(blocks, 1)
-        if state.rules.static:
+        if state.mdp.static:
             useful = part.family.worth(known, terms).isfinite()
     else:
         perfect = torch.cat([_perfect(piece, seed) for piece in state.pieces(256)])
         signal = state.fixed_decisions and not beliefs.logarithmic
         relevant = excess(*state.outlook()[:2]).sum(-1).minimum(perfect[:, None]) if signal else myopic
-        if state.rules.static:
+        if state.mdp.static:
             useful = state.information() > 0
     relevant = relevant.maximum(myopic)
     perfect = perfect[:, None].maximum((relevant * state.open).amax(-1, keepdim=True))
@@ -65,7 +65,7 @@ def feature_seconds(state: State) -> float:
 
 def _independent_blocks(state: State) -> tuple[Blocks, "_Reach"] | None:
     """The blocks, if every computation reads one, nothing else is uncertain, and their sets are not huge."""
-    beliefs, offered = state.beliefs, state.menu.costs.isfinite().any()
+    beliefs, offered = state.beliefs, state.actions.costs.isfinite().any()
     if not (isinstance(beliefs, ProductBeliefs) and offered and beliefs.catalogue.uniform == 0):
         return None
     part = beliefs.parts[0]

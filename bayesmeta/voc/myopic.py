@@ -10,7 +10,7 @@ from ..core import arguments, seeds
 from ..core.errors import ArgumentError
 from ..core.estimates import Estimate, Values
 from ..core.history import Label
-from ..core.objectives import Certificate, Objective, check_objective
+from ..core.objectives import Objective, check_objective
 from ..inference.batched.product import ProductBeliefs
 from ..inference.belief import Belief
 from ..program.structure.tracing import Unstructured
@@ -48,7 +48,7 @@ def myopic_voc(belief: Belief, objective: Objective | None = None, *, seed: int 
     """
     if objective is not None:
         check_objective(objective)
-    if isinstance(objective, Certificate):
+    if objective is not None and objective.needs_proof:
         raise ArgumentError("Myopic VOC has no meaning under Certificate, which can't stop early. Use dynamic_voc.")
     costs, seed = affordable(belief, objective), seeds.resolve(seed)
     gross = closed_forms(belief, list(costs), lambda beliefs, options: _conjugate(beliefs, options, seed))

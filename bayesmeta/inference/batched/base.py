@@ -113,7 +113,7 @@ class Beliefs(ABC):
 
     @abstractmethod
     def keyer(self, options: Tensor, costs: Tensor, symmetric: bool) -> Keyer:
-        """A function from beliefs and the options `[B, M]` used up to keys `[B]`, for a fixed menu `[M]`.
+        """A function from beliefs and the options `[B, M]` used up to keys `[B]`, for a fixed action set `[M]`.
 
         Equal keys mean equal dynamic VOC. With `symmetric`, that may be up to a relabelling.
         """

@@ -15,7 +15,7 @@ from ...program.runner import Program
 from ..stakes import best_value
 from .base import Beliefs, Keyer, Outlook, Uniforms, Unlistable
 from .hashing import float_keys, mix, row_keys
-from .menus import Menu, Rules
+from .mdp import ActionSet, MetaMDP
 
 # Outcomes averaged for a myopic value that has to be sampled because the decisions depend on them.
 SAMPLED_OUTCOMES = 16
@@ -30,11 +30,11 @@ class State:
     Attributes:
         budget: `[B]`, what is left to spend.
         ids: `[B]`, the episode that each row belongs to.
-        done: `[B, M]`, the slots used up, when computations run once and the menu is otherwise fixed.
+        done: `[B, M]`, the slots used up, when computations run once and the action set is otherwise fixed.
         nodes: Each row's `Node`, when histories are followed; `paths [B, 2]` hash them with and without order.
     """
 
-    rules: Rules
+    mdp: MetaMDP
     beliefs: Beliefs
     budget: Tensor
     ids: Tensor
@@ -45,21 +45,21 @@ class State:
     @classmethod
     def stopped(cls, program: Program, beliefs: Beliefs, history: History) -> "State":
         """A batch of one that is only asked about decisions, so no kernel is looked at."""
-        rules, budget = Rules(program, beliefs, history), beliefs.means.new_zeros(1)
-        state = cls(rules, beliefs, budget, budget.long())
-        return state if rules.static else state.following_histories()
+        mdp, budget = MetaMDP(program, beliefs, history), beliefs.means.new_zeros(1)
+        state = cls(mdp, beliefs, budget, budget.long())
+        return state if mdp.static else state.following_histories()
 
     @classmethod
     def root(cls, program: Program, beliefs: Beliefs, history: History, budget: float) -> "State":
         """A batch of one."""
         state = cls.stopped(program, beliefs, history)
-        unused = torch.zeros_like(state.rules.root_menu.costs, dtype=torch.bool)
-        done = unused if state.rules.static and not program.problem.repeat else None
+        unused = torch.zeros_like(state.mdp.root_actions.costs, dtype=torch.bool)
+        done = unused if state.mdp.static and not program.problem.repeat else None
         return replace(state, budget=state.budget + budget, done=done)
 
     def following_histories(self) -> "State":
         """This root, keeping the history of each row from here on."""
-        return replace(self, nodes=np.array([self.rules.root]), paths=self.ids.new_zeros(1, 2))
+        return replace(self, nodes=np.array([self.mdp.root]), paths=self.ids.new_zeros(1, 2))
 
     def __len__(self) -> int:
         return len(self.budget)
@@ -72,7 +72,7 @@ class State:
     def take(self, rows: Tensor) -> "State":
         nodes = None if self.nodes is None else self.nodes[rows.cpu().numpy()]
         done, paths = (None if x is None else x.index_select(0, rows) for x in (self.done, self.paths))
-        return State(self.rules, self.beliefs.take(rows), self.budget[rows], self.ids[rows], done, nodes, paths)
+        return State(self.mdp, self.beliefs.take(rows), self.budget[rows], self.ids[rows], done, nodes, paths)
 
     def repeated(self, rows: Tensor) -> "State":
         """Copies of `rows`, as new episodes numbered from 0."""
@@ -95,50 +95,50 @@ class State:
             yield from map(self.take, torch.arange(len(self), device=self.ids.device).split(size))
 
     @cached_property
-    def menu(self) -> Menu:
-        return self.rules.root_menu if self.rules.static or self.nodes is None else self.rules.menu(self.nodes)
+    def actions(self) -> ActionSet:
+        return self.mdp.root_actions if self.mdp.static or self.nodes is None else self.mdp.actions(self.nodes)
 
     @cached_property
     def open(self) -> Tensor:
         """`[B, M]`, the slots that are available and affordable."""
-        affordable = fits(self.menu.costs, self.budget.clamp_max(1e300)[:, None])
+        affordable = fits(self.actions.costs, self.budget.clamp_max(1e300)[:, None])
         return affordable if self.done is None else affordable & ~self.done
 
     @property
     def last(self) -> Tensor:
         """`[B, M]`, the slots after which nothing is affordable."""
-        return ~fits(self.rules.cheapest, self.budget[:, None] - self.menu.costs) & (self.rules.cheapest > 0)
+        return ~fits(self.mdp.cheapest, self.budget[:, None] - self.actions.costs) & (self.mdp.cheapest > 0)
 
     def at(self, table: Tensor, slots: Tensor) -> Tensor:
-        """`[B]`, the entry of a menu's `table` at each row's slot."""
+        """`[B]`, the entry of an action set's `table` at each row's slot."""
         return table[0][slots] if len(table) == 1 else table.gather(1, slots[:, None])[:, 0]
 
     def advanced(self, slots: Tensor, beliefs: Beliefs, outcomes: Tensor) -> "State":
         """The states after running `slots`, given the beliefs that `outcomes` led to."""
-        menu, nodes, paths = self.menu, self.nodes, self.paths
+        actions, nodes, paths = self.actions, self.nodes, self.paths
         done = None if self.done is None else self.done.scatter(1, slots[:, None], True)
         if nodes is not None and paths is not None:
-            labels = self.at(menu.labels, slots)
-            step = mix(row_keys(outcomes) + labels.new_tensor(self.rules.label_keys)[labels])
+            labels = self.at(actions.labels, slots)
+            step = mix(row_keys(outcomes) + labels.new_tensor(self.mdp.label_keys)[labels])
             paths = torch.stack([mix(paths[:, 0] + step), paths[:, 1] + step], -1)
-            nodes = self.rules.children(nodes, paths[:, 0], labels, self.at(menu.options, slots), outcomes)
-        budget = (self.budget - self.at(menu.costs, slots)).clamp_min(0)
-        return State(self.rules, beliefs, budget, self.ids, done, nodes, paths)
+            nodes = self.mdp.children(nodes, paths[:, 0], labels, self.at(actions.options, slots), outcomes)
+        budget = (self.budget - self.at(actions.costs, slots)).clamp_min(0)
+        return State(self.mdp, beliefs, budget, self.ids, done, nodes, paths)
 
     def updated(self, slots: Tensor, outcomes: Tensor) -> "State":
-        return self.advanced(slots, self.beliefs.updated(self.at(self.menu.options, slots), outcomes), outcomes)
+        return self.advanced(slots, self.beliefs.updated(self.at(self.actions.options, slots), outcomes), outcomes)
 
     def drawn(self, slots: Tensor, uniforms: Uniforms) -> "State":
-        return self.advanced(slots, *self.beliefs.drawn(self.at(self.menu.options, slots), uniforms))
+        return self.advanced(slots, *self.beliefs.drawn(self.at(self.actions.options, slots), uniforms))
 
     def children(self, slots: Tensor) -> tuple["State", Tensor, Tensor]:
         """The states after every outcome of `slots`, the row that each comes from, and its probability."""
-        parents, outcomes, probs = self.beliefs.branches(self.at(self.menu.options, slots))
+        parents, outcomes, probs = self.beliefs.branches(self.at(self.actions.options, slots))
         return self.take(parents).updated(slots[parents], outcomes), parents, probs
 
     @property
     def fixed_decisions(self) -> bool:
-        return not callable(self.rules.problem.decisions)
+        return not callable(self.mdp.problem.decisions)
 
     @cached_property
     def _ranks(self) -> Tensor | None:
@@ -174,7 +174,7 @@ class State:
     def certified(self) -> Tensor:
         """`[B]`, whether some decision is proved to have zero loss."""
         proved = self._open_only(self.beliefs.flawless, False).any(-1)
-        if self.rules.problem.certificate and self.nodes is not None:
+        if self.mdp.problem.certificate and self.nodes is not None:
             proved |= proved.new_tensor([node.proof is not None for node in self.nodes])
         return proved
 
@@ -183,32 +183,32 @@ class State:
         columns, labels = self.leaders.tolist(), self.beliefs.decisions
         if self.beliefs.logarithmic:
             return [dict(zip(labels, row, strict=True)) for row in self.means.tolist()]
-        if not self.rules.problem.certificate or self.nodes is None:
+        if not self.mdp.problem.certificate or self.nodes is None:
             return [labels[column] for column in columns]
         return [labels[c] if node.proof is None else node.proof for node, c in zip(self.nodes, columns, strict=True)]
 
     def keys(self, symmetric: bool = False) -> Tensor:
         """`[B]`, equal for rows with the same future, budget aside; with `symmetric`, up to a relabelling."""
-        rules = self.rules
-        if not rules.static and self.paths is not None:
-            return self.paths[:, 1 if symmetric and not rules.problem.order_matters else 0]
+        mdp = self.mdp
+        if not mdp.static and self.paths is not None:
+            return self.paths[:, 1 if symmetric and not mdp.problem.order_matters else 0]
         return self.keyer(symmetric)(self.beliefs, self.done)
 
     def keyer(self, symmetric: bool) -> Keyer:
         """What gives `keys` when nothing depends on the history."""
-        rules, (_, options, costs) = self.rules, self.rules.root_menu
-        if symmetric not in rules.keyers:
+        mdp, (_, options, costs) = self.mdp, self.mdp.root_actions
+        if symmetric not in mdp.keyers:
             offered = costs.isfinite()
-            rules.keyers[symmetric] = rules.beliefs.keyer(options[offered], costs[offered], symmetric)
-        return rules.keyers[symmetric]
+            mdp.keyers[symmetric] = mdp.beliefs.keyer(options[offered], costs[offered], symmetric)
+        return mdp.keyers[symmetric]
 
     @property
     def step_seconds(self) -> float:
         """Roughly what one step of one row takes. A formula, so that effort doesn't depend on the clock."""
-        offered = self.rules.root_menu.labels.shape[1]
-        numbers, seconds = self.rules.beliefs.footprint(offered)
-        if not self.rules.static:
-            seconds += 3e-5 + offered * 3e-6 + self.rules.kernel_seconds
+        offered = self.mdp.root_actions.labels.shape[1]
+        numbers, seconds = self.mdp.beliefs.footprint(offered)
+        if not self.mdp.static:
+            seconds += 3e-5 + offered * 3e-6 + self.mdp.kernel_seconds
         if not self.fixed_decisions and not self.beliefs.exact:  # every few steps, `myopic` builds all children
             seconds += offered * SAMPLED_OUTCOMES * (3e-5 + 1e-8 * numbers) / 3
         return seconds
@@ -216,14 +216,14 @@ class State:
     @cached_property
     def _rows(self) -> int:
         """How many rows to weigh at once: enough to hide Python's overhead, few enough to stay in the cache."""
-        seconds = self.rules.beliefs.footprint(self.rules.root_menu.labels.shape[1])[1]
+        seconds = self.mdp.beliefs.footprint(self.mdp.root_actions.labels.shape[1])[1]
         return max(1, int((4e-3 if self.ids.device.type == "cpu" else 0.5) / seconds))
 
     def _weighed(self, measure: str, options: Tensor | None) -> Any:
-        """The beliefs' `measure` of `options`, the whole menu by default, a piece at a time."""
-        options = self.menu.options if options is None else options
-        size = self._rows * max(1, self.menu.options.shape[1] // (4 * options.shape[1]))
-        if not self.rules.labels:  # no computation has ever been available, so slot 0 is only a filler
+        """The beliefs' `measure` of `options`, the whole action set by default, a piece at a time."""
+        options = self.actions.options if options is None else options
+        size = self._rows * max(1, self.actions.options.shape[1] // (4 * options.shape[1]))
+        if not self.mdp.labels:  # no computation has ever been available, so slot 0 is only a filler
             nothing = self.budget.new_zeros(len(self), options.shape[1])
             return Outlook(nothing[..., None], nothing[..., None], nothing) if measure == "outlook" else nothing
         if len(self) <= size:
@@ -241,11 +241,11 @@ class State:
         return Outlook(gaps, sds, torch.cat([result.worth for result in results]))
 
     def outlook(self) -> Outlook:
-        """`Beliefs.outlook` of the menu."""
+        """`Beliefs.outlook` of the action set."""
         return self._weighed("outlook", None)
 
     def information(self) -> Tensor:
-        """`[B, M]` information gain of the menu."""
+        """`[B, M]` information gain of the action set."""
         return self._weighed("information", None)
 
     def headroom(self) -> Tensor:
@@ -253,13 +253,13 @@ class State:
         return self.beliefs.headroom()
 
     def myopic(self, slots: Tensor | None = None) -> Tensor:
-        """Gross myopic VOC of the menu `[B, M]`, or of `slots [B, J]`."""
-        menu = self.menu
+        """Gross myopic VOC of the action set `[B, M]`, or of `slots [B, J]`."""
+        actions = self.actions
         if self.fixed_decisions:
-            return self._weighed("myopic", None if slots is None else menu.options.take_along_dim(slots, 1))
+            return self._weighed("myopic", None if slots is None else actions.options.take_along_dim(slots, 1))
         moves = (self.open if slots is None else self.open.gather(1, slots)).nonzero()
         values = self.budget.new_zeros(self.open.shape if slots is None else slots.shape)
-        size = max(1, MAX_CHILD_NUMBERS // (self._branching * self.rules.beliefs.footprint(1)[0]))
+        size = max(1, MAX_CHILD_NUMBERS // (self._branching * self.mdp.beliefs.footprint(1)[0]))
         for rows, places in (piece.T for piece in moves.split(size) if len(piece)):
             after = self.take(rows)._expected_best(places if slots is None else slots[rows, places])
             gains = after - self.best()[rows]

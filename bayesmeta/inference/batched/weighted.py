@@ -18,8 +18,8 @@ from ..population import Population
 from ..stakes import best_value
 from .base import Beliefs, Branches, Keyer, Outlook, Uniforms, Unlistable, padded
 from .hashing import mix, row_keys, salts
+from .likelihoods import NEGLIGIBLE, LikelihoodTable, Tables
 from .lines import main_kinks
-from .sensors import NEGLIGIBLE, Sensor, Tables
 
 # With fewer effective particles than this, a belief must be inferred afresh.
 MIN_EFFECTIVE = 100
@@ -71,7 +71,7 @@ class WeightedBeliefs(Beliefs):
         return [self.tables.number(computation, history) for computation in computations]
 
     def layout(self, option: int) -> Layout:
-        return self.tables.sensor(option).table.layout
+        return self.tables.likelihood(option).kernel.layout
 
     def take(self, rows: Tensor) -> "WeightedBeliefs":
         return WeightedBeliefs(self.tables, self.weights.index_select(0, rows), self.tally[rows])
@@ -89,43 +89,47 @@ class WeightedBeliefs(Beliefs):
         return replace(self, weights=weights)
 
     def _after(
-        self, options: Tensor, read: Callable[[Sensor, Tensor], tuple[Tensor, Tensor]]
+        self, options: Tensor, read: Callable[[LikelihoodTable, Tensor], tuple[Tensor, Tensor]]
     ) -> tuple["WeightedBeliefs", Tensor]:
-        """Update with the likelihoods and outcomes that `read(sensor, rows)` gives for each option."""
+        """Update with the likelihoods and outcomes that `read(likelihood, rows)` gives for each option."""
         likelihoods, tally = torch.empty_like(self.weights), self.tally.clone()
         outcomes = torch.zeros(len(self), 1, dtype=torch.float64, device=options.device)
         for option, rows in by_option(options):
-            sensor = self.tables.sensor(option)
-            likelihoods[rows], shown = read(sensor, rows)
+            likelihood = self.tables.likelihood(option)
+            likelihoods[rows], shown = read(likelihood, rows)
             outcomes = padded(outcomes, max(outcomes.shape[1], shown.shape[1]))
             outcomes[rows, : shown.shape[1]] = shown
-            if not (self.exact and sensor.noise_free):
+            if not (self.exact and likelihood.noise_free):
                 tally[rows] += mix(row_keys(shown) + derive(option))
         return replace(self, tally=tally).reweighted(likelihoods), outcomes
 
     def updated(self, options: Tensor, outcomes: Tensor) -> "WeightedBeliefs":
-        def read(sensor: Sensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-            shown = outcomes[rows, : sensor.table.layout.width]
-            return sensor.likelihoods(shown), shown
+        def read(likelihood: LikelihoodTable, rows: Tensor) -> tuple[Tensor, Tensor]:
+            shown = outcomes[rows, : likelihood.kernel.layout.width]
+            return likelihood.likelihoods(shown), shown
 
         return self._after(options, read)[0]
 
     def admits(self, options: Tensor, outcomes: Tensor) -> Tensor:
         admitted = torch.ones_like(options, dtype=torch.bool)
         for option, rows in by_option(options):
-            sensor = self.tables.sensor(option)
-            weights = sensor.likelihoods(outcomes[rows]) * self.weights[rows]
+            likelihood = self.tables.likelihood(option)
+            weights = likelihood.likelihoods(outcomes[rows]) * self.weights[rows]
             weights = weights / weights.amax(-1, keepdim=True)  # NaN if no world allows the outcome
             effective = weights.sum(-1) ** 2 / weights.square().sum(-1)
-            admitted[rows] = effective > 0 if self.exact else (effective >= MIN_EFFECTIVE) & (not sensor.table.reveals)
+            admitted[rows] = (
+                effective > 0 if self.exact else (effective >= MIN_EFFECTIVE) & (not likelihood.kernel.reveals)
+            )
         return admitted
 
-    def observed(self, options: Tensor, index: Callable[[Sensor, Tensor], Tensor]) -> tuple["WeightedBeliefs", Tensor]:
-        """Like `drawn`, with the table columns that `index(sensor, rows)` picks."""
+    def observed(
+        self, options: Tensor, index: Callable[[LikelihoodTable, Tensor], Tensor]
+    ) -> tuple["WeightedBeliefs", Tensor]:
+        """Like `drawn`, with the table columns that `index(likelihood, rows)` picks."""
 
-        def read(sensor: Sensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-            columns = index(sensor, rows)
-            return sensor.by_outcome[columns], sensor.table.outcomes[columns]
+        def read(likelihood: LikelihoodTable, rows: Tensor) -> tuple[Tensor, Tensor]:
+            columns = index(likelihood, rows)
+            return likelihood.by_outcome[columns], likelihood.kernel.outcomes[columns]
 
         return self._after(options, read)
 
@@ -136,12 +140,12 @@ class WeightedBeliefs(Beliefs):
     def branches(self, options: Tensor) -> Branches:
         found = []
         for option, rows in by_option(options):
-            sensor = self.tables.sensor(option)
-            if not sensor.table.exact:
+            likelihood = self.tables.likelihood(option)
+            if not likelihood.kernel.exact:
                 raise Unlistable
-            probs = (self.weights[rows] @ sensor.probs).double()
+            probs = (self.weights[rows] @ likelihood.probs).double()
             own, columns = probs.nonzero().unbind(-1)
-            found.append((rows[own], sensor.table.outcomes[columns], probs[own, columns]))
+            found.append((rows[own], likelihood.kernel.outcomes[columns], probs[own, columns]))
         parents, outcomes, probs = zip(*found, strict=True)  # type: ignore[assignment]
         width = max(1, *(shown.shape[1] for shown in outcomes))
         return Branches(torch.cat(parents), torch.cat([padded(o, width) for o in outcomes]), torch.cat(probs))  # type: ignore[arg-type]
@@ -175,7 +179,7 @@ class WeightedBeliefs(Beliefs):
         if not self.tables.rough or self.tables.lopsided or len(self) <= 8 or len(options) > 1:
             return self._sums("probs", options, staked=True)
         # Particles' tables are smooth, so a few columns carry them.
-        offered = [self.tables.sensor(option).mixing for option in options[0].tolist()]
+        offered = [self.tables.likelihood(option).mixing for option in options[0].tolist()]
         height, width = (max(sizes) for sizes in zip(*(mixing.shape for mixing in offered), strict=True))
         mixings = torch.stack([padded(padded(mixing, width).T, height).T for mixing in offered])
         return self._sums("basis", options, staked=True) @ mixings
@@ -190,7 +194,7 @@ class WeightedBeliefs(Beliefs):
         return gains * (gains > (1e-13 if self.exact else 1e-5) * top.abs())
 
     def exact_myopic(self, option: int) -> bool:
-        return self.exact and self.tables.sensor(option).table.exact
+        return self.exact and self.tables.likelihood(option).kernel.exact
 
     def outlook(self, options: Tensor) -> Outlook:
         mean, square, noise = self._sums("moments", options)[:, :, 0].double().unbind(-1)

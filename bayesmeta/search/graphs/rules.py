@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...core.arguments import positive
-from ...core.objectives import Certificate, Objective, Price
+from ...core.objectives import Objective
 from .explored import Explored
 from .prior import HeuristicPrior, WeightBelief
 from .sweep import sweep
@@ -28,7 +28,7 @@ class BestFirst(GraphRule):
     weight: float
 
     def run(self, graph: Explored, objective: Objective, admissible: bool) -> None:
-        price = objective.price if isinstance(objective, Price) else 0.0
+        price = objective.price if objective.stops_early else 0.0
         sweep(graph, self.weight, graph.allowance, price=price)
 
 
@@ -71,7 +71,7 @@ class GraphVOC(GraphRule):
         object.__setattr__(self, "_belief", WeightBelief(self.prior))
 
     def run(self, graph: Explored, objective: Objective, admissible: bool) -> None:
-        if isinstance(objective, Certificate):
+        if objective.needs_proof:
             # A proof must expand every state whose g + h is below the optimum, and A* expands no others.
             AStar().run(graph, objective, admissible)
         elif objective.price:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...core.arguments import brief, count
 from ...core.errors import ArgumentError
-from ...core.objectives import Certificate, Objective, Price, check_objective
+from ...core.objectives import Objective, check_objective
 from ...core.seeds import resolve
 from .explored import MAX_STATES, Explored, Successors
 from .rules import RULES, GraphRule
@@ -77,7 +77,7 @@ def graph(
             raise ArgumentError(f"{name} must be a function {name}(state), not {brief(function)}.")
     if not isinstance(admissible, bool):
         raise ArgumentError(f"admissible must be True or False, not {brief(admissible)}.")
-    if isinstance(objective, Certificate) and not admissible:
+    if objective.needs_proof and not admissible:
         raise ArgumentError(
             "Certificate needs admissible=True: a heuristic that may overestimate proves nothing. Pass it if "
             "yours never overestimates (0 everywhere qualifies), or use Budget or Price."
@@ -108,7 +108,7 @@ def _reason(explored: Explored, objective: Objective, admissible: bool, finished
     if explored.spent >= explored.allowance:
         stopped_short = len(explored.states) > MAX_STATES or objective.after(explored.spent).affords(1)
         return "limit" if stopped_short else "budget"
-    return "price" if isinstance(objective, Price) and not finished else "exhausted"
+    return "price" if objective.stops_early and not finished else "exhausted"
 
 
 def _rule(rule: Any) -> GraphRule:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...core.errors import LimitError
-from ...core.objectives import Objective, Price, check_objective
+from ...core.objectives import Objective, check_objective
 from ...core.seeds import derive, resolve
 from .game import Game
 from .gaussians import batch_pays
@@ -103,7 +103,7 @@ def tree(
 
 def _run(grown: SearchTree[Any], objective: Objective) -> str:
     """Simulate until there is a reason to stop, and return it."""
-    priced = isinstance(objective, Price) and objective.price > 0
+    priced = objective.stops_early and objective.price > 0
     budgeted = math.isfinite(objective.budget)
     most = UNBUDGETED_LIMIT
     if budgeted:

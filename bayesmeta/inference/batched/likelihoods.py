@@ -26,13 +26,13 @@ NEGLIGIBLE = 1e-17
 LOPSIDED = 1e3
 
 
-class Sensor:
+class LikelihoodTable:
     """One option's table `probs [N, Y]`, and the summaries of it that values are computed from."""
 
-    def __init__(self, table: KernelTable, weights: Tensor) -> None:
-        self.table, self.weights = table, weights
+    def __init__(self, kernel: KernelTable, weights: Tensor) -> None:
+        self.kernel, self.weights = kernel, weights
         self.rough = weights.dtype == torch.float32
-        self.probs = (table.probs * (table.probs > NEGLIGIBLE)).float() if self.rough else table.probs
+        self.probs = (kernel.probs * (kernel.probs > NEGLIGIBLE)).float() if self.rough else kernel.probs
 
     @cached_property
     def by_outcome(self) -> Tensor:
@@ -40,17 +40,17 @@ class Sensor:
 
     @cached_property
     def _index(self) -> tuple[Tensor, Tensor]:
-        return tuple(row_keys(self.table.outcomes).sort())  # type: ignore[return-value]
+        return tuple(row_keys(self.kernel.outcomes).sort())  # type: ignore[return-value]
 
     def likelihoods(self, outcomes: Tensor) -> Tensor:
         """`[B, N]` for outcomes `[B, W]`, up to a factor for each row: from the table, if it lists them all."""
-        outcomes = outcomes[:, : self.table.layout.width]
-        if self.table.exact:
+        outcomes = outcomes[:, : self.kernel.layout.width]
+        if self.kernel.exact:
             (known, columns), keys = self._index, row_keys(outcomes)
             places = torch.searchsorted(known, keys).clamp_max(len(known) - 1)
             if known[places].equal(keys):
                 return self.by_outcome[columns[places]]
-        likelihoods = self.table.likelihood(outcomes)
+        likelihoods = self.kernel.likelihood(outcomes)
         return torch.threshold(likelihoods, NEGLIGIBLE, 0).float() if self.rough else likelihoods
 
     @cached_property
@@ -64,7 +64,7 @@ class Sensor:
     @cached_property
     def _modes(self) -> tuple[Tensor, Tensor, Tensor]:
         """Squared correlations between world and outcome, strongest first; their outcome functions; its law."""
-        weights, probs = self.weights.double(), self.table.probs
+        weights, probs = self.weights.double(), self.kernel.probs
         roots = (weights @ probs).clamp_min(1e-12).sqrt()
         scaled = (probs - weights @ probs) * weights.sqrt()[:, None] / roots
         _, sizes, modes = torch.linalg.svd(scaled.T @ scaled if len(scaled) > len(roots) else scaled, False)
@@ -74,14 +74,14 @@ class Sensor:
     def signal(self) -> Tensor:
         """`[N, 1]`, the mean of the function of the outcome that says most about the world."""
         _, modes, roots = self._modes
-        return (self.table.probs @ (modes[:, :1] / roots[:, None])).to(self.probs.dtype)
+        return (self.kernel.probs @ (modes[:, :1] / roots[:, None])).to(self.probs.dtype)
 
     @cached_property
     def moments(self) -> Tensor:
         """`[N, 3]`: the signal, its square, and the variance of the noise around it."""
         _, modes, roots = self._modes
         signal = self.signal.double()
-        noise = (self.table.probs * (modes[:, 0] / roots - signal) ** 2).sum(-1, keepdim=True)
+        noise = (self.kernel.probs * (modes[:, 0] / roots - signal) ** 2).sum(-1, keepdim=True)
         return torch.cat([signal, signal**2, noise], -1).to(self.probs.dtype)
 
     @cached_property
@@ -91,11 +91,11 @@ class Sensor:
 
     @cached_property
     def basis(self) -> Tensor:
-        return (self.table.probs @ self._kept).float()
+        return (self.kernel.probs @ self._kept).float()
 
     @cached_property
     def _kept(self) -> Tensor:
-        probs = self.table.probs
+        probs = self.kernel.probs
         sizes, modes = torch.linalg.eigh(probs.T @ probs)
         return modes[:, sizes > 1e-7 * sizes[-1]]
 
@@ -119,7 +119,7 @@ class Tables:
         self._recipes: list[tuple[Label, History]] = []
         self._numbers: dict[Any, int] = {}
         capacity = max(16, TABLE_CACHE_BYTES // (len(self.weights) * STAND_IN_OUTCOMES * 16))
-        self.sensor = lru_cache(capacity if program.problem.kernel_reads_history else None)(self._sensor)
+        self.likelihood = lru_cache(capacity if program.problem.kernel_reads_history else None)(self._likelihood)
         self._held = 0
         self._joins: dict[Any, tuple[Tensor, Tensor]] = {}
 
@@ -159,8 +159,8 @@ class Tables:
             self._recipes.append((computation, history))
         return self._numbers[key]
 
-    def _sensor(self, option: int) -> Sensor:
-        return Sensor(self._tabulate(*self._recipes[option]), self.weights)
+    def _likelihood(self, option: int) -> LikelihoodTable:
+        return LikelihoodTable(self._tabulate(*self._recipes[option]), self.weights)
 
     def joined(self, field: str, options: tuple[int, ...], staked: bool) -> tuple[Tensor, Tensor]:
         """A field of several options side by side, and each one's columns `[M, W]` in that.
@@ -179,7 +179,7 @@ class Tables:
         return found
 
     def _join(self, field: str, options: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-        fields = [getattr(self.sensor(option), field) for option in options]
+        fields = [getattr(self.likelihood(option), field) for option in options]
         widths = torch.tensor([field.shape[1] for field in fields], device=self.weights.device)[:, None]
         steps = torch.arange(int(widths.max()), device=widths.device)
         columns = torch.where(steps < widths, widths.cumsum(0) - widths + steps, widths.sum())

@@ -1,7 +1,7 @@
 """Finds fixed sequences of computations whose value no index can see.
 
 Two kinds hide value: steps that show nothing but unlock something that does, and computations that tell nothing
-apart and much together, such as the bits of a parity. Rollouts then judge the scripts found here.
+apart and much together, such as the bits of a parity. Rollouts then judge the macros found here.
 """
 
 from functools import partial
@@ -10,59 +10,59 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.objectives import Certificate, Objective
+from ..core.objectives import Objective
 from ..core.seeds import generator
 from ..inference.batched.state import State
 from ..inference.batched.weighted import WeightedBeliefs
 from ..inference.families import quantile_index
 from ..inference.stakes import best_value
-from .strategy import Strategy
+from .base_policy import BasePolicy
 
-Script = tuple[int, ...]  # label numbers
+MacroAction = tuple[int, ...]  # label numbers
 
-MAX_SCRIPTS = 12
+MAX_MACROS = 12
 MAX_UNLOCK_DEPTH, MAX_IDLE = 64, 12
 MIN_UNLOCK_SECONDS = 0.05
 MAX_BUNDLE = 48
 BUNDLE_DRAWS = 24
 
 
-def may_have_scripts(state: State) -> bool:
-    """False for independent blocks on a fixed menu, where an index misses nothing that a script would find."""
-    return not state.rules.static or isinstance(state.beliefs, WeightedBeliefs)
+def may_have_macros(state: State) -> bool:
+    """False for independent blocks on a fixed action set, where an index misses nothing that a macro would find."""
+    return not state.mdp.static or isinstance(state.beliefs, WeightedBeliefs)
 
 
-def find_scripts(state: State, objective: Objective, seconds: float, seed: int) -> list[Script]:
-    """Promising scripts from a single state, found in about `seconds` of work."""
+def find_macros(state: State, objective: Objective, seconds: float, seed: int) -> list[MacroAction]:
+    """Promising macros from a single state, found in about `seconds` of work."""
     stream = generator(seed)
 
     def uniforms(count: int) -> Tensor:
         return torch.rand(count, generator=stream, dtype=torch.float64).clamp_min(1e-16).to(state.ids.device)
 
-    scripts = [] if state.rules.static else _unlocking(state, objective, seconds, uniforms)
-    if isinstance(state.beliefs, WeightedBeliefs) and not isinstance(objective, Certificate):
-        scripts += _bundles(state, objective, seconds, uniforms)
-    return scripts
+    macros = [] if state.mdp.static else _unlocking(state, objective, seconds, uniforms)
+    if isinstance(state.beliefs, WeightedBeliefs) and not objective.needs_proof:
+        macros += _bundles(state, objective, seconds, uniforms)
+    return macros
 
 
-def _unlocking(root: State, objective: Objective, seconds: float, uniforms: Any) -> list[Script]:
+def _unlocking(root: State, objective: Objective, seconds: float, uniforms: Any) -> list[MacroAction]:
     """A beam search over histories that favours novelty: new offers first, then new counts of runs."""
     state, seconds = root, max(seconds, MIN_UNLOCK_SECONDS)
-    paths: list[Script] = [()]
+    paths: list[MacroAction] = [()]
     offers_seen, counts_seen = set(_offers(root)[0]), set[Any]()
-    found: list[tuple[float, Script]] = []
+    found: list[tuple[float, MacroAction]] = []
     idle = 0  # steps since a computation or decision was last unlocked
     for _ in range(MAX_UNLOCK_DEPTH):
         rows, slots = state.open.nonzero().unbind(-1)
         seconds -= len(rows) * root.step_seconds + 1e-3
         if not len(rows) or idle > (MAX_IDLE if seconds > 0 else 0):
             break
-        labels, uniform = state.menu.labels[rows, slots].tolist(), uniforms(len(rows))
+        labels, uniform = state.actions.labels[rows, slots].tolist(), uniforms(len(rows))
         paths = [(*paths[row], label) for row, label in zip(rows.tolist(), labels, strict=True)]
         state = state.take(rows).drawn(slots, partial(torch.roll, uniform))
         names_seen = {offer[:2] for offer in offers_seen}
         spent = _spent(state, root, paths).tolist()
-        prospects = (Strategy().rates(state, objective) * state.menu.costs).nan_to_num(0).tolist()
+        prospects = (BasePolicy().rates(state, objective) * state.actions.costs).nan_to_num(0).tolist()
         windfalls, proved = (state.best() - root.best()).tolist(), state.certified().tolist()
         novelty = []
         for row, (path, offers) in enumerate(zip(paths, _offers(state), strict=True)):
@@ -80,10 +80,10 @@ def _unlocking(root: State, objective: Objective, seconds: float, uniforms: Any)
         beam = int(min(64, max(2, seconds / (8 * root.step_seconds * root.open.shape[1]))))
         kept = _most_novel(paths, novelty, beam)
         state, paths = state.take(root.ids.new_tensor(kept)), [paths[row] for row in kept]
-    return list(dict.fromkeys(script for _, script in sorted(found, reverse=True)))[:MAX_SCRIPTS]
+    return list(dict.fromkeys(macro for _, macro in sorted(found, reverse=True)))[:MAX_MACROS]
 
 
-def _most_novel(paths: list[Script], novelty: list[tuple[bool, bool, int]], beam: int) -> list[int]:
+def _most_novel(paths: list[MacroAction], novelty: list[tuple[bool, bool, int]], beam: int) -> list[int]:
     """The rows to go on from: one for each multiset of runs, and more than `beam` only if they are novel."""
     ranked = sorted(range(len(paths)), key=novelty.__getitem__, reverse=True)
     firsts = {tuple(sorted(paths[row])): row for row in reversed(ranked)}
@@ -106,13 +106,13 @@ def _offers(state: State) -> list[list[tuple[Any, ...]]]:
     ]
 
 
-def _bundles(state: State, objective: Objective, seconds: float, uniforms: Any) -> list[Script]:
+def _bundles(state: State, objective: Objective, seconds: float, uniforms: Any) -> list[MacroAction]:
     """Starts from every computation, and keeps dropping those whose absence costs the least."""
     slots = state.open[0].nonzero()[:, 0]
     per_update = 1e-8 * state.beliefs.footprint(1)[0]
     if not 1 < len(slots) <= MAX_BUNDLE or len(slots) ** 2 * BUNDLE_DRAWS * per_update > seconds:
         return []
-    singly, costs, options = state.myopic()[0], state.menu.costs[0], state.menu.options[0]
+    singly, costs, options = state.myopic()[0], state.actions.costs[0], state.actions.options[0]
     best: tuple[float, Tensor] = (0.0, slots[:0])
     while len(slots) > 1:
         whole, without = _leave_one_out(state, options[slots], uniforms)
@@ -124,8 +124,8 @@ def _bundles(state: State, objective: Objective, seconds: float, uniforms: Any) 
         order = ((whole - without) / costs[slots]).argsort(descending=True, stable=True)
         needless = int((without >= 0.9 * whole).sum())
         slots = slots[order[: len(slots) - max(1, needless // 2)]]
-    bundle = state.menu.labels[0, best[1]].tolist()
-    return [tuple(bundle[first:] + bundle[:first]) for first in range(min(len(bundle), MAX_SCRIPTS))]
+    bundle = state.actions.labels[0, best[1]].tolist()
+    return [tuple(bundle[first:] + bundle[:first]) for first in range(min(len(bundle), MAX_MACROS))]
 
 
 def _leave_one_out(state: State, options: Tensor, uniforms: Any) -> tuple[float, Tensor]:
@@ -135,8 +135,8 @@ def _leave_one_out(state: State, options: Tensor, uniforms: Any) -> tuple[float,
     truths = quantile_index(root.weights, uniforms(BUNDLE_DRAWS))
     variants = root.take(state.ids.new_zeros(BUNDLE_DRAWS * (count + 1)))
     for place, option in enumerate(options.tolist()):
-        sensor = root.tables.sensor(option)
-        likelihoods = sensor.by_outcome[quantile_index(sensor.probs[truths], uniforms(BUNDLE_DRAWS))]
+        likelihood = root.tables.likelihood(option)
+        likelihoods = likelihood.by_outcome[quantile_index(likelihood.probs[truths], uniforms(BUNDLE_DRAWS))]
         likelihoods = likelihoods.repeat(count + 1, 1, 1)
         likelihoods[place] = 1
         variants = variants.reweighted(likelihoods.flatten(0, 1))

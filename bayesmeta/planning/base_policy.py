@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ..core.objectives import Certificate, Objective
+from ..core.objectives import Objective
 from ..episodes import HALT, net, pick
 from ..inference.batched.lines import excess
 from ..inference.batched.state import State
@@ -23,7 +23,7 @@ FINALISTS = 4
 
 
 @dataclass(frozen=True)
-class Strategy:
+class BasePolicy:
     """One member of the family of base policies.
 
     Attributes:
@@ -32,28 +32,28 @@ class Strategy:
             "information" by information gain per cost.
         reach: Look at least this share of the remaining budget ahead.
         optimism: Scales the standard deviations, since the rivals' values will move too.
-        thrift: Go on while a rate beats this share of the price. Under 1 it allows for the option of stopping
+        cost_weight: Go on while a rate beats this share of the price. Under 1 it allows for the option of stopping
             early, which a fixed number of repeats lacks.
     """
 
     guide: Literal["repeats", "myopic", "blinkered", "information"] = "repeats"
     reach: float = 0.0
     optimism: float = 1.0
-    thrift: float = 0.6
+    cost_weight: float = 0.6
     coins: Coins = field(default_factory=Coins, compare=False, repr=False)
 
     def rates(self, state: State, objective: Objective) -> Tensor:
         """`[B, M]`, zero in closed slots."""
-        costs = state.menu.costs
+        costs = state.actions.costs
         if self.guide == "information":
             return state.information() / costs * state.open
-        if self.guide == "blinkered":  # as a rate: over the thrifty price exactly when the net value is positive
-            price = self.thrift * objective.price
+        if self.guide == "blinkered":  # as a rate: over the weighted price exactly when the net value is positive
+            price = self.cost_weight * objective.price
             return (price + blinkered(state, price, self.coins) / costs).clamp_min(0) * state.open
         gaps, sds, worth = state.outlook()
         sds = sds * self.optimism if self.optimism != 1 else sds
         repeats: Tensor | float = 1.0
-        if state.rules.problem.repeat:
+        if state.mdp.problem.repeat:
             distance = (gaps / sds).nan_to_num_(1e6, 1e6).amin(-1).square_()
             # The number of repeats with the highest average value (Frazier and Powell, 2010), nearly.
             best = worth.clamp_max(1e15) * (distance * (distance + 8)).sqrt_().add_(distance).div_(4)
@@ -63,19 +63,19 @@ class Strategy:
             repeats = best.clamp_min_(2 if self.guide == "myopic" else 1).minimum(most)
         rates = excess(gaps, sds * (repeats / (repeats + worth)).sqrt()[..., None]).sum(-1) / repeats
         if self.guide == "myopic":
-            hopeful = rates if state.rules.problem.repeat else rates / 2
+            hopeful = rates if state.mdp.problem.repeat else rates / 2
             rates = state.myopic().maximum(hopeful)
         return rates.div_(costs).mul_(state.open)
 
     def choose(self, state: State, objective: Objective, rates: Tensor) -> Tensor:
         """Each row's slot, or HALT when no rate is worth its price."""
-        if isinstance(objective, Certificate):
+        if objective.needs_proof:
             return pick(state, rates + _novelty(state, rates), must_pay=False)
         if not objective.price:
             rates = rates + _novelty(state, rates)
         slots = pick(state, rates, must_pay=True)
         if objective.price:
-            slots = slots.masked_fill(rates.amax(-1) <= self.thrift * objective.price, HALT)
+            slots = slots.masked_fill(rates.amax(-1) <= self.cost_weight * objective.price, HALT)
         final = (state.last | ~state.open).all(-1) & state.open.any(-1)
         if final.any():
             rows = final.nonzero()[:, 0]
@@ -84,7 +84,7 @@ class Strategy:
 
 
 def _final_choice(state: State, objective: Objective, rates: Tensor) -> Tensor:
-    scores = (rates * state.menu.costs).nan_to_num(0) - objective.price * state.menu.costs.clamp_max(1e300)
+    scores = (rates * state.actions.costs).nan_to_num(0) - objective.price * state.actions.costs.clamp_max(1e300)
     finalists = scores.masked_fill(~state.open, -torch.inf).topk(min(FINALISTS, rates.shape[1])).indices
     gross = torch.zeros_like(rates).scatter(1, finalists, state.myopic(finalists))
     return pick(state, net(state, gross, objective.price), must_pay=True)
@@ -92,11 +92,11 @@ def _final_choice(state: State, objective: Objective, rates: Tensor) -> Tensor:
 
 def _novelty(state: State, rates: Tensor) -> Tensor | float:
     """Where nothing looks useful but running things may unlock others, a preference for the least run."""
-    if state.rules.static or state.nodes is None:
+    if state.mdp.static or state.nodes is None:
         return 0.0
     novelty = torch.zeros_like(rates)
     for row in (rates.amax(-1) <= 0).nonzero()[:, 0].tolist():
         runs = Counter(state.nodes[row].history.computations)
-        labels = state.menu.labels[row].tolist() if state.rules.labels else []
-        novelty[row, : len(labels)] = rates.new_tensor([1 / (1 + runs[state.rules.labels[n]]) for n in labels])
+        labels = state.actions.labels[row].tolist() if state.mdp.labels else []
+        novelty[row, : len(labels)] = rates.new_tensor([1 / (1 + runs[state.mdp.labels[n]]) for n in labels])
     return novelty * state.open

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core.errors import HistoryError, PolicyError
 from ..core.history import History, naming_step
-from ..core.objectives import Certificate, Objective
+from ..core.objectives import Objective
 from ..core.seeds import derive
 from ..episodes import HALT, play
 from ..inference.batched.base import padded
@@ -24,8 +24,8 @@ from .truth import Truth
 _NO_HISTORY = History()
 
 
-class Arena:
-    """The `Nature` of an evaluation, for the true worlds numbered `worlds`.
+class TrueEnvironment:
+    """The `Environment` of an evaluation, for the true worlds numbered `worlds`.
 
     With `optimum`, each choice's shortfall from the optimal one is summed into the episode's `gap`.
     """
@@ -52,21 +52,19 @@ class Arena:
         """Play the episodes, and return their columns."""
         if policy.follows_histories or self.truth.problem.kernel_reads_history or not root.beliefs.exact:
             root = root.following_histories()
-        self.rules, start = root.rules, root.repeated(0 * self.worlds)
+        self.mdp, start = root.mdp, root.repeated(0 * self.worlds)
         self.policy = policy.begin(start)
         play(start, self.objective, self._choose, self, max_steps)
         loss, cost = np.array(self.truth.losses(self.worlds, self.decisions)), self.cost.cpu().numpy()
-        total, certified = self.objective.total(loss, cost), self.certified.cpu().numpy()
-        if isinstance(self.objective, Certificate):
-            total = np.where(certified, total, np.inf)
-        steps = self.runs.sum(-1).cpu().numpy()
+        certified, steps = self.certified.cpu().numpy(), self.runs.sum(-1).cpu().numpy()
+        total = self.objective.total(loss, cost, certified)
         columns = {"loss": loss, "cost": cost, "total": total, "steps": steps, "certified": certified}
         return columns if self.optimum is None else columns | {"gap": self.gap.cpu().numpy()}
 
     def _choose(self, state: State) -> Tensor:
         self.choices += 1
         slots = self.policy.choose(state, self.objective, derive(self.seed, self.choices))
-        certify = isinstance(self.objective, Certificate)
+        certify = self.objective.needs_proof
         if certify and ((slots == HALT) & state.open.any(-1)).any():
             raise PolicyError("Under Certificate a policy may not stop before belief.certifies is true.")
         if self.optimum is not None:
@@ -80,13 +78,13 @@ class Arena:
         return slots
 
     def respond(self, state: State, slots: Tensor) -> list[State]:
-        numbers, options = state.at(state.menu.labels, slots), state.at(state.menu.options, slots)
-        if state.rules is not self.rules:
-            numbers = numbers.new_tensor([self.rules.number(c) for c in state.rules.labels])[numbers]
-        self.runs = padded(self.runs, len(self.rules.labels))
+        numbers, options = state.at(state.actions.labels, slots), state.at(state.actions.options, slots)
+        if state.mdp is not self.mdp:
+            numbers = numbers.new_tensor([self.mdp.number(c) for c in state.mdp.labels])[numbers]
+        self.runs = padded(self.runs, len(self.mdp.labels))
         runs = self.runs[state.ids, numbers]
         self.runs[state.ids, numbers] = runs + 1
-        self.cost[state.ids] += state.at(state.menu.costs, slots)
+        self.cost[state.ids] += state.at(state.actions.costs, slots)
         outcomes = self._outcomes(state, numbers, runs)
         if self.foreign:
             outcomes = self._translated(state, numbers, options, outcomes)
@@ -97,7 +95,7 @@ class Arena:
         if state.beliefs.exact:
             row = int((~admitted).nonzero()[0, 0])
             raise HistoryError(
-                f"In the true world computation {self.rules.labels[int(numbers[row])]!r} showed "
+                f"In the true world computation {self.mdp.labels[int(numbers[row])]!r} showed "
                 f"{state.beliefs.layout(int(options[row])).restore(outcomes[row])!r}, which the problem's own "
                 "model holds impossible. Give that outcome some probability in the model."
             )
@@ -105,7 +103,7 @@ class Arena:
         return lone + [after.take(admitted.nonzero()[:, 0])] * bool(admitted.any())
 
     def _outcomes(self, state: State, numbers: Tensor, runs: Tensor) -> Tensor:
-        worlds, labels = self.worlds[state.ids], self.rules.labels
+        worlds, labels = self.worlds[state.ids], self.mdp.labels
         if not self.truth.problem.kernel_reads_history:
             return self.truth.noise.outcomes(worlds, labels, numbers, runs)
         histories, alike = state.histories, defaultdict(list)
@@ -122,7 +120,7 @@ class Arena:
         """Outcomes of another problem's kernels, in the layout of this one's."""
         histories = state.histories if self.truth.problem.kernel_reads_history else None
         for row, (number, option) in enumerate(zip(numbers.tolist(), options.tolist(), strict=True)):
-            ours, computation = state.beliefs.layout(option), self.rules.labels[number]
+            ours, computation = state.beliefs.layout(option), self.mdp.labels[number]
             theirs = self.truth.program.layout(computation, histories[row] if histories else _NO_HISTORY)
             if theirs.form != ours.form:
                 with naming_step(len(self.belief.history) + int(self.runs[state.ids[row]].sum()) - 1, computation):
@@ -139,7 +137,7 @@ class Arena:
         decisions = self.policy.verdicts(state)
         for episode, decision in zip(state.ids.tolist(), decisions, strict=True):
             self.decisions[episode] = decision
-        if self.optimum is not None and not state.beliefs.logarithmic and not isinstance(self.objective, Certificate):
+        if self.optimum is not None and not state.beliefs.logarithmic and not self.objective.needs_proof:
             best, columns = state.best(), {decision: n for n, decision in enumerate(state.beliefs.decisions)}
             taken = state.ids.new_tensor([columns[decision] for decision in decisions])
             self.gap[state.ids] += best - state.means.gather(1, taken[:, None])[:, 0]

@@ -20,15 +20,15 @@ from .weighted import WeightedBeliefs
 MAX_CACHED_NODES = 100_000
 
 
-class Menu(NamedTuple):
+class ActionSet(NamedTuple):
     """M *slots* for each belief, in declaration order. `[B, M]`, or `[1, M]` if every row has the same."""
 
-    labels: Tensor  # positions in `Rules.labels`
+    labels: Tensor  # positions in `MetaMDP.labels`
     options: Tensor
     costs: Tensor  # infinite in an empty slot
 
 
-class Rules:
+class MetaMDP:
     """Asks the user's functions about histories, once each, and numbers the computations that they name."""
 
     def __init__(self, program: Program, root: Beliefs, history: History) -> None:
@@ -36,7 +36,7 @@ class Rules:
         self.problem, self.beliefs, self.device = problem, root, program.device
         self._fingerprints = Fingerprints(program)
         self._options: dict[Hashable, int] = {}
-        self._menus = self._analysed = 0
+        self._histories = self._analysed = 0
         self.labels: list[Label] = []
         self._numbers: dict[Label, int] = {}
         self._label_keys: list[int] = []
@@ -62,14 +62,14 @@ class Rules:
             tabulated = isinstance(self.beliefs, WeightedBeliefs)
             if keys[computation] and (not tabulated or self._fingerprints.holds_everywhere(computation, history)):
                 self._options[keys[computation]] = option
-        self._menus, self._analysed = self._menus + 1, self._analysed + len(new)
+        self._histories, self._analysed = self._histories + 1, self._analysed + len(new)
         return [found[c] if c in found else self._options[key] for c, key in keys.items()]
 
     @property
     def kernel_seconds(self) -> float:
         """The mean work so far of finding the kernels at one history, by a formula."""
         analysis = 1.5e-3 + 1e-6 * self.beliefs.footprint(1)[0]
-        return (2e-4 * self._fingerprints.runs + analysis * self._analysed) / max(1, self._menus)
+        return (2e-4 * self._fingerprints.runs + analysis * self._analysed) / max(1, self._histories)
 
     def children(
         self, nodes: np.ndarray, paths: Tensor, labels: Tensor, options: Tensor, outcomes: Tensor
@@ -83,25 +83,25 @@ class Rules:
             children[row] = self._nodes.setdefault(path, Node(self, (parent, number, option, outcome)))
         return children
 
-    def menu(self, nodes: Collection["Node"]) -> Menu:
+    def actions(self, nodes: Collection["Node"]) -> ActionSet:
         table = np.zeros((len(nodes), max(1, *(len(node.offers) for node in nodes)), 3))
         filler = next((node.offers[0, :2] for node in nodes if len(node.offers)), (0, 0))
         table[:] = (*filler, np.inf)
         for row, node in enumerate(nodes):
             table[row, : len(node.offers)] = node.offers
         labels, options, costs = torch.from_numpy(table).to(self.device).unbind(-1)
-        return Menu(labels.long(), options.long(), costs.contiguous())
+        return ActionSet(labels.long(), options.long(), costs.contiguous())
 
     @cached_property
-    def root_menu(self) -> Menu:
-        return self.menu([self.root])
+    def root_actions(self) -> ActionSet:
+        return self.actions([self.root])
 
     @cached_property
     def cheapest(self) -> float:
         """A lower bound on every later cost."""
         problem = self.problem
         if self.static:
-            return float(self.root_menu.costs.min())
+            return float(self.root_actions.costs.min())
         if callable(problem.cost):
             return 0.0
         costs: Any = problem.cost.values() if isinstance(problem.cost, dict) else [problem.cost]
@@ -117,8 +117,8 @@ class Rules:
 class Node:
     """One history, and what the user's functions say of it. Everything is worked out on first use."""
 
-    def __init__(self, rules: Rules, origin: History | tuple["Node", int, int, list[float]]) -> None:
-        self.rules, self._origin = rules, origin
+    def __init__(self, mdp: MetaMDP, origin: History | tuple["Node", int, int, list[float]]) -> None:
+        self.mdp, self._origin = mdp, origin
 
     @property
     def history(self) -> History:
@@ -128,7 +128,7 @@ class Node:
             node = node._origin[0]
         history = node._origin
         if unbuilt:
-            layout, labels = self.rules.beliefs.layout, self.rules.labels
+            layout, labels = self.mdp.beliefs.layout, self.mdp.labels
             history += [(labels[n], layout(option).restore(shown)) for _, n, option, shown in reversed(unbuilt)]
             self._origin = history
         return history
@@ -136,21 +136,21 @@ class Node:
     @cached_property
     def offers(self) -> np.ndarray:
         """A row of label number, option and cost for each available computation."""
-        rules, history = self.rules, self.history
-        available = rules.problem.available(history)
-        costs = [rules.problem.cost_of(computation, history) for computation in available]
-        return np.array([[*map(rules.number, available)], rules.options(available, history), costs]).T
+        mdp, history = self.mdp, self.history
+        available = mdp.problem.available(history)
+        costs = [mdp.problem.cost_of(computation, history) for computation in available]
+        return np.array([[*map(mdp.number, available)], mdp.options(available, history), costs]).T
 
     @cached_property
     def decisions(self) -> list[int]:
         """The columns of the decisions open here, when those depend on the history."""
-        assert isinstance(self.rules.beliefs, WeightedBeliefs)
-        return self.rules.beliefs.tables.decision_columns(self.rules.problem.decisions_at(self.history))
+        assert isinstance(self.mdp.beliefs, WeightedBeliefs)
+        return self.mdp.beliefs.tables.decision_columns(self.mdp.problem.decisions_at(self.history))
 
     @cached_property
     def proof(self) -> Label | None:
         """The decision that the user's `certificate` proves here, if any."""
-        problem = self.rules.problem
+        problem = self.mdp.problem
         proved = problem.certificate and without_sites("certificate(history)", problem.certificate, self.history)
         if proved is None:
             return None
