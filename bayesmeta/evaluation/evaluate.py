@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, as_completed
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from tqdm import tqdm
@@ -22,6 +22,9 @@ from ..planning.solver import Solution
 from .result import Evaluation
 from .run import Report, Run, Task
 
+if TYPE_CHECKING:
+    from distributed import Client
+
 MAX_EPISODES = 10_000_000
 
 
@@ -35,7 +38,7 @@ def evaluate(
     seed: int | None = None,
     world: Problem | None = None,
     inference: Mapping[str, Any] | None = None,
-    executor: Executor | None = None,
+    executor: "Executor | Client | None" = None,
     device: Any = None,
     solution: Solution | None = None,
     max_steps: int = MAX_STEPS,
@@ -48,7 +51,7 @@ def evaluate(
         episodes: How many worlds to draw from the posterior at `history`.
         world: Another `Problem` that generates the truth, outcomes and loss, to test a model that is wrong.
         inference: Options of `infer`, for the policies' beliefs.
-        executor: Spreads the episodes over its workers. A seed gives the same episodes with any, or none.
+        executor: An `Executor` or a Dask `Client`, whose workers play. A seed gives the same episodes with any.
         solution: From `solve` with the same problem and objective. Adds each episode's `gap`, the sum of its
             choices' exact disadvantages, whose mean is the policy's distance from the optimum.
         max_steps: An episode that runs longer raises a `LimitError`.
@@ -64,8 +67,7 @@ def evaluate(
         arguments.instance("world", world, Problem)
         if isinstance(world.loss, LogLoss) != isinstance(problem.loss, LogLoss):
             raise ArgumentError("LogLoss scores probabilities, so problem and world must both have it, or neither.")
-    if executor is not None and not callable(getattr(executor, "submit", None)):
-        raise ArgumentError(f"executor must be a concurrent.futures.Executor, not {arguments.brief(executor)}.")
+    executor = None if executor is None else _as_executor(executor)
     episodes, max_steps = (
         arguments.count("episodes", episodes, most=MAX_EPISODES),
         arguments.count("max_steps", max_steps),
@@ -118,6 +120,19 @@ def _check_policies(policies: Any) -> None:
         if isinstance(policy, type) or not callable(policy):
             hint = f"; did you mean {policy.__name__}()?" if isinstance(policy, type) else "."
             raise ArgumentError(f"Policy {name!r} must be callable as policy(belief, objective){hint}")
+
+
+def _as_executor(executor: Any) -> Executor:
+    dask = sys.modules.get("distributed")  # whoever has a Client has imported it
+    if dask is not None and isinstance(executor, dask.Client):
+        if executor.asynchronous or executor.status != "running":
+            raise ArgumentError("A Dask Client given as executor must be running, and not asynchronous.")
+        return executor.get_executor(pure=False)
+    if not isinstance(executor, Executor):
+        raise ArgumentError(
+            f"executor must be a concurrent.futures.Executor or a Dask Client, not {arguments.brief(executor)}."
+        )
+    return executor
 
 
 def _inference_options(inference: Any, device: Any) -> dict[str, Any]:

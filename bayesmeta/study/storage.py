@@ -8,8 +8,9 @@ import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
+from urllib.parse import quote
 
 import torch
 
@@ -43,7 +44,7 @@ class Storage:
     """An append-only log that processes can share. No connection stays open between calls."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fsdecode(path):
             raise ArgumentError(f"path must be the path of a file, not {brief(path)}.")
         self.path = Path(path).expanduser().absolute()
         self._identity: str | None = None
@@ -53,13 +54,14 @@ class Storage:
 
     @contextmanager
     def _connected(self, mode: str = "rw") -> Iterator[sqlite3.Connection]:
-        uri = f"{self.path.as_uri()}?mode={mode}"
+        uri = f"{_uri(self.path)}?mode={mode}"
         try:
             with (
                 _TURN,
-                closing(sqlite3.connect(uri, BUSY_SECONDS, isolation_level=None, uri=True)) as database,
+                closing(sqlite3.connect(uri, timeout=BUSY_SECONDS, isolation_level=None, uri=True)) as database,
             ):
                 database.execute("PRAGMA synchronous = EXTRA")
+                database.execute("PRAGMA fullfsync = ON")  # on macOS, fsync leaves data in the drive's cache
                 yield database
         except sqlite3.OperationalError as error:
             raise StorageError(f"Can't use the study {self.path}: {error}. Nothing was recorded.") from error
@@ -153,6 +155,11 @@ class Storage:
             database.execute(_INSERT, row)
             database.execute("COMMIT")
         return True
+
+
+def _uri(path: PurePath) -> str:
+    """An absolute path for SQLite, which refuses the authority that `as_uri` makes of a UNC path's server."""
+    return "file:///" + quote(os.fsencode(path.as_posix().removeprefix("/")), safe="/:")
 
 
 def _has_tables(database: sqlite3.Connection) -> bool:

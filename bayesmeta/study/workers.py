@@ -5,6 +5,8 @@ import os
 import platform
 import threading
 
+import psutil
+
 _MACHINE = hashlib.sha256(platform.node().encode()).hexdigest()[:8]
 
 
@@ -20,10 +22,18 @@ def is_elsewhere(worker: str) -> bool:
         return True
     if int(process) == os.getpid():
         return worker != current() and any(other.ident == int(thread) for other in threading.enumerate())
-    if os.name != "posix":  # where signal 0 is not a harmless question
-        return True
     try:
-        os.kill(int(process), 0)
+        return psutil.Process(int(process)).status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+    except psutil.AccessDenied:
+        return True
+    except psutil.NoSuchProcess:
+        return os.name == "posix" and _is_hidden(int(process))  # on Windows, signal 0 is Ctrl-C
+
+
+def _is_hidden(process: int) -> bool:
+    """Whether another user runs `process`, which a shared machine may leave out of /proc."""
+    try:
+        os.kill(process, 0)
     except OSError as error:
         return isinstance(error, PermissionError)
-    return True
+    return False
