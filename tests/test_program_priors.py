@@ -224,7 +224,7 @@ def test_the_callers_state_and_trace_are_left_alone():
         names = set(outer.trace.nodes)
         assert program_of(three_normals).sample(5, 0).theta.shape == (5, 3)
         with pytest.raises(ZeroDivisionError), sandbox(0, CPU), sandbox(1, CPU):
-            raise ZeroDivisionError(np.random.normal(), random.random(), torch.rand(()))
+            raise ZeroDivisionError(torch.rand(()))
     assert set(outer.trace.nodes) == names and global_state() == before
 
 

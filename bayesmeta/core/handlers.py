@@ -1,22 +1,113 @@
-"""Guards Pyro's handler stack, and calls the user's functions that may not draw."""
+"""Gives a thread its own Pyro handlers, plates and validation flag, while every other thread keeps the process's.
+
+Pyro has one of each for the whole process. Importing this module puts a switch in front of them, which leads to
+the originals except in a thread that is inside `own_handlers`.
+"""
 
 import threading
-from collections.abc import Callable
+from collections import UserList
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from pyro.poutine.messenger import Messenger
-from pyro.poutine.subsample_messenger import _Subsample
+from torch.distributions import Distribution
 
+from . import internals
 from .errors import ModelError
+from .internals import is_site
 
-# Pyro's handler stack, the validation flags, the default dtype and the random streams all belong to the
-# process, so one thread at a time may borrow them.
+# Users' functions need not be thread-safe, so one thread at a time runs them.
 LOCK = threading.RLock()
 
 
-def is_site(msg: Any) -> bool:
-    """Whether a Pyro message is a sample site, and not a plate's indices or a `pyro.deterministic`."""
-    return msg["type"] == "sample" and not isinstance(msg["fn"], _Subsample) and not msg["infer"].get("_deterministic")
+class _Thread(threading.local):
+    handlers: list[Messenger] = internals.HANDLER_STACK
+
+    def __init__(self) -> None:
+        self.states: dict[int, dict[str, Any]] = {}  # by the id of a diverted object, its attributes here
+
+
+_thread = _Thread()
+
+
+class _Handlers(UserList[Messenger]):
+    """The calling thread's handler stack."""
+
+    def __init__(self) -> None:
+        pass
+
+    @property
+    def data(self) -> list[Messenger]:  # type: ignore[override]
+        return _thread.handlers
+
+    def __getitem__(self, index: Any) -> Any:
+        return _thread.handlers[index]
+
+    def __reversed__(self) -> Iterator[Messenger]:
+        return reversed(_thread.handlers)
+
+    def copy(self) -> Any:
+        return _thread.handlers.copy()
+
+
+class _Validation:
+    """A distribution's default for `validate_args`. Checks on values can't run under `vmap`."""
+
+    def __get__(self, law: Any, kind: Any = None) -> bool:
+        return _thread.handlers is internals.HANDLER_STACK and getattr(Distribution, internals.VALIDATION)
+
+
+def divert(shared: Any) -> None:
+    """Let `own_state` replace the attributes of one of Pyro's shared objects, for one thread."""
+    kind, key, common = type(shared), id(shared), vars(shared)
+
+    def attribute(name: str) -> property:
+        return property(
+            lambda _: _thread.states.get(key, common)[name],
+            lambda _, value: _thread.states.get(key, common).__setitem__(name, value),
+        )
+
+    members: dict[str, Any] = {name: attribute(name) for name in common}
+    members["__reduce_ex__"] = lambda *_: (kind, (), _thread.states.get(key, common))
+    shared.__class__ = type(kind.__name__, (kind,), members)
+
+
+@contextmanager
+def own_state(shared: Any, attributes: dict[str, Any]) -> Iterator[None]:
+    """In this thread alone, the diverted object `shared` has these attributes."""
+    before = _thread.states
+    _thread.states = before | {id(shared): attributes}
+    try:
+        yield
+    finally:
+        _thread.states = before
+
+
+@contextmanager
+def own_handlers(*handlers: Messenger) -> Iterator[None]:
+    """In this thread alone, Pyro has only these handlers, no open plates and no validation."""
+    before = _thread.handlers, _thread.states
+    allocator = internals.DIM_ALLOCATOR
+    _thread.handlers, _thread.states = list(handlers), before[1] | {id(allocator): vars(_Allocator())}
+    try:
+        with LOCK:
+            yield
+    finally:
+        _thread.handlers, _thread.states = before
+
+
+def switch_validation() -> None:
+    """Put the switch on each family of distributions, new ones included. Setters overwrite the base's own flag."""
+    for kind in Distribution.__subclasses__():
+        if internals.VALIDATION not in vars(kind):
+            setattr(kind, internals.VALIDATION, _Validation())
+
+
+_Allocator = type(internals.DIM_ALLOCATOR)
+internals.replace_handler_stack(_Handlers())
+divert(internals.DIM_ALLOCATOR)
+switch_validation()
 
 
 def site_refused(who: str, name: str) -> ModelError:
@@ -38,5 +129,5 @@ class _NoSites(Messenger):
 
 def without_sites(who: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call `function`, refusing a sample site before it draws or reaches the caller's handlers."""
-    with LOCK, _NoSites(who):
+    with own_handlers(_NoSites(who)):
         return function(*args, **kwargs)

@@ -1,5 +1,6 @@
 """A metareasoning problem: the prior, the computations and what is at stake."""
 
+import copy
 import inspect
 import math
 from collections import Counter
@@ -11,8 +12,11 @@ from .errors import ArgumentError, BayesmetaError, HistoryError, LimitError, Mod
 from .handlers import without_sites
 from .history import History, Label, label, naming_step
 from .losses import TargetLoss
+from .params import Params, WithParams
+from .rehearsal import Rehearsal
 
 MAX_LABELS = 100_000
+REHEARSED_DECISIONS = 256
 
 Labels = Iterable[Label] | Callable[[History], Iterable[Label]]
 
@@ -37,6 +41,8 @@ class Problem:
         order_matters: False promises that the functions above give the same answer for any reordering of a
             history, which lets planners merge such histories. It changes nothing if none reads the history.
     """
+
+    _rehearsal: Rehearsal | None = None
 
     def __init__(
         self,
@@ -131,15 +137,48 @@ class Problem:
             raise ModelError(f"decisions(history) is empty after {brief(history)}. Include giving up.")
         return labels
 
+    def rehearse(self) -> Rehearsal:
+        """Let the functions make what they keep from their first use. A kernel's turn comes when it is first run."""
+        rehearsal, stake = Rehearsal(), self.utility or self.loss
+        rehearsal.prior(self.prior)
+        if self.utilities is not None:
+            rehearsal.once("utilities", self.utilities)
+        elif callable(stake):
+            decisions = lambda: self.decisions_at(History())[:REHEARSED_DECISIONS]
+            rehearsal.once("stakes", lambda theta: [stake(theta, decision) for decision in decisions()])
+        if callable(self.cost):
+            rehearsal.once("cost", lambda _: self.cost_of(self.available(History())[0], History()))
+        self._rehearsal = rehearsal
+        return rehearsal
+
     def run_kernel(self, theta: Any, computation: Label, history: History) -> Any:
         """Call `observe`, with the transcript if it takes one."""
-        if self.kernel_reads_history:
-            return self.observe(theta, computation, history=history)
-        return self.observe(theta, computation)
+        extra = {"history": history} if self.kernel_reads_history else {}
+        if self._rehearsal is not None:
+            self._rehearsal.once(("kernel", computation), lambda plain: self.observe(plain, computation, **extra))
+        return self.observe(theta, computation, **extra)
 
     def __getstate__(self) -> dict[str, Any]:
         # What was learned about the program is rebuilt where the problem is unpickled.
-        return {name: value for name, value in vars(self).items() if name != "_analyses"}
+        state = {name: value for name, value in vars(self).items() if name not in ("_analyses", "_rehearsal")}
+        params = Params()
+        for name, value in state.items():
+            if isinstance(value, TargetLoss):
+                state[name] = type(value)(WithParams.of(value.target, params))
+            elif callable(value):
+                state[name] = WithParams.of(value, params)
+        return state
+
+    def __copy__(self) -> "Problem":
+        # Unlike a pickle, a copy goes on reading this process's parameters.
+        twin = object.__new__(type(self))
+        vars(twin).update({name: getattr(self, name) for name in self.__getstate__()})
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Problem":
+        twin = memo[id(self)] = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(twin), memo))
+        return twin
 
     def __repr__(self) -> str:
         return f"Problem(computations={brief(self.computations)}, decisions={brief(self.decisions)})"

@@ -6,6 +6,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, fields
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -14,8 +15,10 @@ import cloudpickle
 import numpy as np
 import torch
 
+from ..core.contexts import plain_torch
 from ..core.history import History
 from ..core.objectives import Objective
+from ..core.params import Params
 from ..core.problem import Problem
 from ..core.seeds import derive
 from ..inference.batched.state import State
@@ -63,6 +66,7 @@ class Run:
     def __post_init__(self) -> None:
         self._prepared: dict[Any, Policy] = {}
         self._lock = threading.RLock()
+        self.params: Params | None = None  # the caller's, in another process
         self._truth = lru_cache(2)(self._new_truth)
 
     def __reduce__(self) -> Any:
@@ -71,7 +75,7 @@ class Run:
     @cached_property
     def _pickled(self) -> bytes:
         # Cloudpickle carries closures and notebook functions, which the standard pickler can't.
-        return cloudpickle.dumps([getattr(self, item.name) for item in fields(self)])
+        return cloudpickle.dumps(([getattr(self, item.name) for item in fields(self)], Params()))
 
     @cached_property
     def belief(self) -> Belief:
@@ -134,6 +138,10 @@ class Run:
             return self._prepared[key]
 
     def play(self, task: Task) -> Report:
+        with plain_torch(), self.params.alone() if self.params else nullcontext():
+            return self._played(task)
+
+    def _played(self, task: Task) -> Report:
         started, (block, first) = time.process_time(), divmod(task.start, self.block)
         worlds = torch.arange(first, first + task.stop - task.start, device=self.belief.program.device)
 
@@ -155,4 +163,7 @@ class Run:
 @lru_cache(1)
 def _resident(pickled: bytes) -> Run:
     """The run in this process, so that a worker analyses the problem once and not for each task."""
-    return Run(*pickle.loads(pickled))
+    values, params = pickle.loads(pickled)
+    run = Run(*values)
+    run.params = params
+    return run

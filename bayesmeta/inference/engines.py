@@ -9,7 +9,7 @@ from typing import Any
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro.infer import MCMC, NUTS, SVI, Trace_ELBO
+from pyro.infer import NUTS, Trace_ELBO
 from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 
 from ..core.errors import InferenceError
@@ -62,6 +62,14 @@ def _start(program: Program, history: History, seed: int) -> ParticlePosterior:
     return posterior
 
 
+def _chains(kernel: NUTS, first: torch.Tensor, warm_up: int, length: int) -> torch.Tensor:
+    """The draws `[chains, length, D]`. Pyro's `MCMC` would switch validation off for the whole process."""
+    kernel.initial_params = state = {"white": first}
+    kernel.setup(warm_up)
+    draws = [(state := kernel.sample(state))["white"] for _ in range(warm_up + length)]
+    return torch.stack(draws[warm_up:], 1)
+
+
 def fit_nuts(program: Program, history: History, particles: int | None, seed: int) -> Posterior:
     """Pyro's NUTS on 16 independent copies of the posterior, so that one gradient call serves 16 chains."""
     start = _start(program, history, seed)
@@ -82,10 +90,8 @@ def fit_nuts(program: Program, history: History, particles: int | None, seed: in
                 target_accept_prob=acceptance,
                 max_tree_depth=depth,
             )
-            run = MCMC(kernel, length * stretch, warm_up, {"white": first}, disable_progbar=True)
-            run.run()
-            chains = run.get_samples()["white"].transpose(0, 1)
-            divergent = len(run._diagnostics[0]["divergences"]) / chains.shape[1]
+            chains = _chains(kernel, first, warm_up, length * stretch)
+            divergent = len(kernel.diagnostics()["divergences"]) / chains.shape[1]
             r_hat, size = (
                 float(split_gelman_rubin(chains).max()),
                 float(effective_sample_size(chains).abs().min()),
@@ -142,9 +148,10 @@ def fit_svi(program: Program, history: History, particles: int | None, seed: int
     target, centred = start.target, start.cloud.centred
     centre, factor = whitening(start.cloud.free)
     dims = len(centre)
+    # Plain tensors, since the param store is the user's.
+    loc, raw = centre.new_zeros(dims, requires_grad=True), centre.new_zeros(dims, dims, requires_grad=True)
 
     def shape() -> torch.Tensor:
-        raw = pyro.param("shape", lambda: torch.zeros(dims, dims))
         return raw.tril(-1) / math.sqrt(dims) + raw.diag().exp().diag()
 
     def model() -> None:
@@ -154,26 +161,30 @@ def fit_svi(program: Program, history: History, particles: int | None, seed: int
 
     def guide() -> None:
         with pyro.plate("draws", SVI_DRAWS):
-            pyro.sample(
-                "white",
-                dist.MultivariateNormal(pyro.param("mean", lambda: torch.zeros(dims)), scale_tril=shape()),
-            )
+            pyro.sample("white", dist.MultivariateNormal(loc, scale_tril=shape()))
 
-    with sandbox(seed, program.device), torch.enable_grad(), pyro.get_param_store().scope():
+    def step(optimiser: torch.optim.Optimizer) -> float:
+        optimiser.zero_grad()
+        loss = Trace_ELBO().differentiable_loss(model, guide)
+        loss.backward()
+        optimiser.step()
+        return -float(loss.detach()) / SVI_DRAWS
+
+    with sandbox(seed, program.device), torch.enable_grad():
         rate, best, rounds = 0.03, -math.inf, 0
-        engine = None
+        optimiser = None
         while rate > 1e-3:
-            engine = engine or SVI(model, guide, pyro.optim.Adam({"lr": rate}), Trace_ELBO())
-            bounds = torch.tensor([-engine.step() / SVI_DRAWS for _ in range(SVI_ROUND)])
+            optimiser = optimiser or torch.optim.Adam([loc, raw], rate)
+            bounds = torch.tensor([step(optimiser) for _ in range(SVI_ROUND)])
             elbo, rounds = float(bounds.mean()), rounds + 1
             if rounds > MAX_SVI_ROUNDS or not elbo > -1e20:
                 raise InferenceError(
                     "SVI did not converge: a Normal guide can't follow this posterior. Use method='smc'."
                 )
             if elbo < best + 2 * float(bounds.std()) / math.sqrt(SVI_ROUND):
-                rate, engine = rate / 4, None
+                rate, optimiser = rate / 4, None
             best = max(best, elbo)
-        mean, spread = centre + factor @ pyro.param("mean").detach(), factor @ shape().detach()
+        mean, spread = centre + factor @ loc.detach(), factor @ shape().detach()
     shift = float(((mean - centre).abs() / start.cloud.free.std(0)).max())
     checks = {"steps": rounds * SVI_ROUND, "elbo": elbo, "shift_from_smc": shift}
     return VariationalPosterior(target, centred, mean, spread, particles, seed, checks)

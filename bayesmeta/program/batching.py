@@ -2,18 +2,18 @@
 
 import functools
 import threading
-import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
 import torch
-from torch._C import _functorch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
+from ..core import internals
 from ..core.errors import BayesmetaError, ModelError
+from ..core.internals import tree_flatten, tree_map, tree_unflatten
 from .promotion import ESCAPES, Promotion, unwrapped, varies
 from .rows import distinct_rows
+from .sandbox import streams
 
 CHUNK_ELEMENTS = 2**21
 MAX_CHUNK = 16_384
@@ -41,11 +41,11 @@ class _Branching(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.level = (_functorch.maybe_current_level() or 0) + 1
+        self.level = (internals.current_level() or 0) + 1
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in ESCAPES and varies(args[0]) and _functorch.maybe_get_level(args[0]) == self.level:
-            values = unwrapped(args[0]).detach().movedim(_functorch.maybe_get_bdim(args[0]), 0)
+        if func in ESCAPES and varies(args[0]) and internals.level_of(args[0]) == self.level:
+            values = unwrapped(args[0]).detach().movedim(internals.batch_dim(args[0]), 0)
             seen = values != 0 if func is torch.Tensor.__bool__ else values
             if (seen == seen[0]).all():
                 return func(values[0].clone(), *args[1:], **(kwargs or {}))
@@ -60,10 +60,8 @@ def _vectorised(body: Callable[..., Any], inputs: tuple[Any, ...], size: int) ->
     """The results of one `vmap` call, or None where it can't be trusted to match a loop."""
     failures = Promotion.failures
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "There is a performance drop")
-            batched = torch.func.vmap(lambda _, *args: body(*args), randomness="different")
-            result = batched(torch.empty(size), *inputs)
+        batched = torch.func.vmap(lambda _, *args: body(*args), randomness="different")
+        result = batched(torch.empty(size), *inputs)
         return result if Promotion.failures == failures else None
     except Exception as error:
         refusal = isinstance(error, BayesmetaError) and not isinstance(error, UserCodeRaised)
@@ -173,15 +171,14 @@ class Mapper:
         size = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
         route = self.routes.get(key, VECTORISED)
         # A failed attempt puts the random streams back, so that a seed's draws don't depend on the attempts.
-        streams = [(generator, generator.get_state()) for generator in _generators()]
+        start = streams().position()
         if route == VECTORISED and size > FEW:
             result = _vectorised(body, inputs, size)
             if result is not None:
                 return [(rows, result)]
-            _rewind(streams)
+            streams().rewind(start)
         positions = torch.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows
         if route != LOOP and size > FEW:
-            stream = draws_so_far()
             try:
                 with _Branching():
                     result = _vectorised(body, inputs, size)
@@ -190,11 +187,11 @@ class Mapper:
                     return [(rows, result)]
             except _Fork as fork:
                 # Drawing again within groups that the first draws chose would bias them.
-                if draws_so_far() == stream:
+                if streams().position() == start:
                     self.routes[key] = BRANCHING
                     groups = (positions[fork.groups == group] for group in range(int(fork.groups.max()) + 1))
                     return [piece for part in groups for piece in self._run(key, body, everything, part, who)]
-            _rewind(streams)
+            streams().rewind(start)
         results = _looped(body, inputs, size)
         if size > MAX_BRANCHES:
             self.routes[key], self._thread.looped = LOOP, self.looped() + 1
@@ -202,21 +199,6 @@ class Mapper:
             return [(rows, _joined(torch.stack, results, who))]
         lifted = (tree_map(lambda value: value[None], result) for result in results)
         return list(zip(positions[:, None], lifted, strict=True))
-
-
-def _generators() -> list[torch.Generator]:
-    return [torch.default_generator, *torch.cuda.default_generators]
-
-
-def _rewind(streams: list[tuple[torch.Generator, torch.Tensor]]) -> None:
-    for generator, state in streams:
-        generator.set_state(state)
-
-
-def draws_so_far() -> list[bytes]:
-    """A value that changes whenever torch's global streams are drawn from."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
-        return [generator.get_state().numpy().tobytes() for generator in _generators()]
 
 
 class Guarded:
@@ -229,8 +211,8 @@ class Guarded:
 
     def theta(self) -> Any:
         """Θ as the prior returned it."""
-        with torch._C.DisableTorchFunction():
-            if not self._copies or any(value._version for value in self._values):
+        with internals.modes_disabled():
+            if not self._copies or any(internals.version(value) for value in self._values):
                 self._copies = [leaf.clone() for leaf in self._leaves]
                 self._values = [unwrapped(copy) for copy in self._copies]
         return tree_unflatten(self._copies, self._structure)

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from ..core.errors import ModelError
 from ..core.history import Label, label
 from ..core.problem import Problem
+from ..core.rehearsal import Rehearsal
 from .batching import Guarded, Mapper
 from .prior import Prior
 from .rows import columns, distinct_rows, rounded
@@ -20,8 +21,9 @@ from .worlds import Worlds
 class Functions:
     """Maps a problem's stakes, and targets, over worlds."""
 
-    def __init__(self, problem: Problem, prior: Prior, mapper: Mapper) -> None:
+    def __init__(self, problem: Problem, prior: Prior, mapper: Mapper, rehearsal: Rehearsal) -> None:
         self.problem, self.prior, self.mapper, self.device = problem, prior, mapper, prior.device
+        self._rehearsal = rehearsal
         self._checked: set[Hashable] = set()
 
     def _plain(self, key: Hashable, who: str, body: Callable[[Guarded], Any], worlds: Worlds, breadth: int) -> Any:
@@ -61,7 +63,9 @@ class Functions:
     def apply(self, function: Callable[[Any], Any], worlds: Worlds) -> Any:
         """`function(theta)` in each world: a pytree of tensors with a leading dimension N."""
         body = lambda world: as_tensors("the target", function(world.theta()))
-        result = self._plain(("target", getattr(function, "__code__", id(function))), "the target", body, worlds, 1)
+        key = ("target", getattr(function, "__code__", id(function)))
+        self._rehearsal.once(key, function)
+        result = self._plain(key, "the target", body, worlds, 1)
         if any(leaf.isnan().any() for leaf in tree_leaves(result)):
             raise ModelError("The target is NaN in some worlds.")
         return result

@@ -1,17 +1,18 @@
 """Makes users' torch code run in float64 on one device, whatever their constants were made as."""
 
+import builtins
 import math
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
-from torch._C import _functorch
-from torch.overrides import TorchFunctionMode
-from torch.utils._device import _device_constructors
 
+from ..core import internals
 from ..core.errors import ModelError
+from ..core.streams import RANDOM, Drawing
 
 # An eigenvalue of a correlation matrix this far below zero, relative to the largest, is float32 rounding.
 INDEFINITE = 1e-5
@@ -25,7 +26,12 @@ _METADATA = frozenset({_Tensor.shape.__get__, _Tensor.ndim.__get__, _Tensor.size
 _NARROWING = frozenset({_Tensor.float, _Tensor.half, _Tensor.bfloat16})
 _EXPORTS = frozenset({_Tensor.numpy, _Tensor.__array__})
 _CHOLESKY = frozenset({torch.linalg.cholesky, torch.cholesky, _Tensor.cholesky})
-_CONSTRUCTORS = frozenset(_device_constructors())
+_WIDER = {**dict.fromkeys(_NARROW, torch.float64), torch.complex64: torch.complex128}
+_CHOSEN = ("float16", "float32", "complex64")  # of a tensor or an array
+# These make floats of the default dtype whatever they are given, and the next if they are given a Python float.
+_FLOATS = frozenset({torch.empty, torch.zeros, torch.ones, torch.eye, torch.rand, torch.randn})
+_FILLED = frozenset({torch.tensor, torch.as_tensor, torch.full})
+_WHERE = frozenset({torch.where, _Tensor.where})
 _AUGMENTED = frozenset({"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"})
 
 ESCAPES = frozenset(
@@ -33,6 +39,12 @@ ESCAPES = frozenset(
     | {_Tensor.__contains__, _Tensor.equal, torch.equal, _Tensor.allclose, torch.allclose}
     | _EXPORTS
 )
+_SPECIAL = _NARROWING | _CHOLESKY | _WHERE | ESCAPES | RANDOM | internals.CONSTRUCTORS
+
+# Calls a torch function without the warning that `vmap` lacks a rule for it. Warning filters belong to the process,
+# but Python drops any warning that is raised from a frame whose module has no name.
+_NAMELESS = {"__name__": None, "__builtins__": builtins}
+_quietly = FunctionType((lambda func, args, options: func(*args, **options)).__code__, _NAMELESS)
 
 _derived: dict[tuple[int, Hashable], "_Derived"] = {}
 _compared: set[tuple[int, Hashable]] = set()
@@ -40,21 +52,21 @@ _compared: set[tuple[int, Hashable]] = set()
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     """The values of all worlds behind a tensor inside `vmap`, in no particular layout."""
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
+    while internals.is_wrapped(tensor):
+        tensor = internals.unwrap(tensor)
     return tensor
 
 
 def across_worlds(tensor: torch.Tensor, reduce: Callable[..., torch.Tensor]) -> torch.Tensor:
     """A tensor inside `vmap`, reduced over all worlds to a plain one of the same shape."""
-    while _functorch.is_batchedtensor(tensor):
-        tensor = reduce(_functorch.get_unwrapped(tensor), _functorch.maybe_get_bdim(tensor))
+    while internals.is_batched(tensor):
+        tensor = reduce(internals.unwrap(tensor), internals.batch_dim(tensor))
     return tensor
 
 
 def varies(value: Any) -> bool:
     """Whether, inside `vmap`, `value` may differ between worlds."""
-    return isinstance(value, torch.Tensor) and _functorch.is_batchedtensor(value)
+    return isinstance(value, torch.Tensor) and internals.is_batched(value)
 
 
 def writes_in_place(func: Any) -> bool:
@@ -80,13 +92,13 @@ def distrust_constants() -> None:
 
 def _remembered(source: torch.Tensor, what: Hashable, compute: Callable[[], torch.Tensor]) -> torch.Tensor:
     """`compute()`, kept for as long as the constant `source` lives and neither tensor is written to."""
-    if _functorch.is_functorch_wrapped_tensor(source) or source.is_inference():
+    if internals.is_wrapped(source) or source.is_inference():
         return compute()
     key = (id(source), what)
     entry = _derived.get(key)
     if (
         entry is not None
-        and entry.versions == (source._version, entry.result._version)
+        and entry.versions == (internals.version(source), internals.version(entry.result))
         and ((key in _compared and source.numel() > ALWAYS_COMPARED) or torch.equal(source, entry.original))
     ):
         _compared.add(key)
@@ -94,7 +106,8 @@ def _remembered(source: torch.Tensor, what: Hashable, compute: Callable[[], torc
     result = compute()
     if not result.is_inference() and not result.requires_grad:
         alive = weakref.ref(source, lambda _, forget=_derived.pop: forget(key, None))  # type: ignore[misc]
-        _derived[key] = _Derived(result, source.detach().clone(), (source._version, result._version), alive)
+        versions = internals.version(source), internals.version(result)
+        _derived[key] = _Derived(result, source.detach().clone(), versions, alive)
         _compared.add(key)
     return result
 
@@ -141,8 +154,29 @@ def semidefinite_cholesky(matrix: torch.Tensor) -> torch.Tensor:
     return (upper * torch.where(upper.diagonal(dim1=-2, dim2=-1) < 0, -1.0, 1.0)[..., None]).mT
 
 
-class Promotion(TorchFunctionMode):
-    """Widens and moves the arguments of every torch call, and lets Cholesky take singular matrices."""
+def _in_float64(func: Any, args: list[Any], options: dict[str, Any], narrow: torch.Tensor) -> torch.Tensor:
+    """`narrow`, the result of a call, as it is where the default dtype is float64.
+
+    Torch falls back on the default when it has only integers and Python numbers to go by, as in `k / 3`.
+    """
+    given = (*args, *options.values())
+    if any(isinstance(v, torch.dtype) or str(getattr(v, "dtype", "")).endswith(_CHOSEN) for v in given):
+        return narrow
+    if func in internals.CONSTRUCTORS:
+        return _quietly(func, args, options | {"dtype": _WIDER[narrow.dtype], "device": narrow.device})
+    if not any(isinstance(value, torch.Tensor) for value in given):
+        return _quietly(func, [_wide(value, numbers=True) for value in args], options) if args else narrow
+    return _quietly(func, [_wide(value) for value in args], {name: _wide(value) for name, value in options.items()})
+
+
+def _wide(value: Any, numbers: bool = False) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value if value.is_complex() else value.double()
+    return torch.tensor(value, dtype=torch.float64) if numbers and isinstance(value, int | float) else value
+
+
+class Promotion(Drawing):
+    """Makes every torch call work in float64 on one device, and lets Cholesky take singular matrices."""
 
     # Torch calls that raised. If this grows during a `vmap` that succeeds, the program caught an error
     # that it would not have met in one world alone.
@@ -150,8 +184,8 @@ class Promotion(TorchFunctionMode):
     # Tensors that were turned into Python values, on which control flow may then depend.
     escapes = 0
 
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
+    def __init__(self, seed: int, device: torch.device) -> None:
+        super().__init__(seed)
         self.device = device
         self.moves = device.type != "cpu"
 
@@ -176,19 +210,34 @@ class Promotion(TorchFunctionMode):
         if args and promoted[0] is not args[0] and writes_in_place(func):
             promoted[0] = args[0]
         options = {name: self._promoted(value) for name, value in kwargs.items()} if kwargs else {}
-        Promotion.escapes += func in ESCAPES
-        if func in _NARROWING:
-            func = _Tensor.double
-        elif func in _CHOLESKY:
-            matrix = promoted[0] if promoted else options["input"]
-            factor = _remembered(matrix, "cholesky", lambda: semidefinite_cholesky(matrix))
-            return factor.mT if options.get("upper") or any(promoted[1:]) else factor
-        elif self.moves and func in _CONSTRUCTORS and options.get("device") is None:
-            options["device"] = self.device
-        elif self.moves and func in _EXPORTS:
-            promoted[0] = args[0].cpu()
         try:
-            return func(*promoted, **options)
+            result = self._special(func, promoted, options) if func in _SPECIAL else _quietly(func, promoted, options)
+            if type(result) is _Tensor and result.dtype in _WIDER and func not in RANDOM:
+                return _in_float64(func, promoted, options, result)
+            return result
+        except ModelError:
+            raise
         except Exception:
             Promotion.failures += 1
             raise
+
+    def _special(self, func: Any, args: list[Any], options: dict[str, Any]) -> Any:
+        Promotion.escapes += func in ESCAPES
+        if func in _CHOLESKY:
+            matrix = args[0] if args else options["input"]
+            factor = _remembered(matrix, "cholesky", lambda: semidefinite_cholesky(matrix))
+            return factor.mT if options.get("upper") or any(args[1:]) else factor
+        if func in _NARROWING:
+            func = _Tensor.double
+        elif func in _WHERE and not any(getattr(value, "dtype", None) is torch.float64 for value in args):
+            args = [_wide(value, numbers=True) if isinstance(value, float) else value for value in args]
+            options = {name: _wide(v, numbers=True) if isinstance(v, float) else v for name, v in options.items()}
+        elif self.moves and func in _EXPORTS:
+            args[0] = args[0].cpu()
+        sized = func is torch.normal and (len(args) > 2 or "size" in options)
+        filled = func in _FILLED and isinstance(options.get("fill_value", args[-1] if args else None), float)
+        if (func in _FLOATS or filled or sized) and options.get("dtype") is None:
+            options["dtype"] = torch.float64
+        if self.moves and (sized or func in internals.CONSTRUCTORS) and options.get("device") is None:
+            options["device"] = self.device
+        return self.drawn(func, args, options) if func in RANDOM else _quietly(func, args, options)

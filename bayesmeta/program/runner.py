@@ -39,9 +39,9 @@ class Program:
 
     def __init__(self, problem: Problem, device: torch.device | str = "cpu") -> None:
         self.problem, self.device = problem, torch.device(device)
-        self.mapper = Mapper()
+        self.mapper, rehearsal = Mapper(), problem.rehearse()
         self.prior = Prior(problem, self.device, self.mapper)
-        functions = Functions(problem, self.prior, self.mapper)
+        functions = Functions(problem, self.prior, self.mapper, rehearsal)
         self.utilities, self.apply = functions.utilities, functions.apply
         self.target_classes = functions.target_classes
         self._kernels: OrderedDict[Hashable, Kernel] = OrderedDict()

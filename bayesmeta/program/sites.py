@@ -10,14 +10,15 @@ import numpy as np
 import pyro.distributions as dist
 import torch
 from pyro.poutine.messenger import Messenger
-from torch.utils._pytree import tree_leaves, tree_map
 
 from ..core.arguments import brief
 from ..core.errors import BayesmetaError, ModelError
 from ..core.handlers import is_site, site_refused
-from .batching import UserCodeRaised, draws_so_far
+from ..core.internals import tree_leaves, tree_map
+from ..core.streams import draws_by_itself, global_states
+from .batching import UserCodeRaised
 from .laws import core, dtype_of, shape_of
-from .sandbox import draws_by_itself, foreign_streams
+from .sandbox import streams
 from .supports import is_discrete, is_finite
 
 Supply: TypeAlias = Callable[[str, Any], torch.Tensor]  # (site name, distribution) -> its value
@@ -113,19 +114,20 @@ def _untracked(who: str) -> ModelError:
 def only_site_randomness(who: str, draws: bool) -> Iterator[None]:
     """Refuse code that uses NumPy's or Python's global stream, or torch's when no site `draws`.
 
-    Another thread could be the one that drew, so then the verdict is left to `check_repeatable`.
+    Where another thread could have moved a global stream, the verdict is left to `check_repeatable`.
     """
-    before = foreign_streams(), draws or draws_so_far()
+    alone = threading.active_count() == 1
+    before = alone and global_states(), draws or streams().position()
     yield
-    if (foreign_streams(), draws or draws_so_far()) != before and threading.active_count() == 1:
+    if (alone and global_states(), draws or streams().position()) != before:
         raise _untracked(who)
 
 
 def check_repeatable(who: str, compute: Callable[[], Any], times: int) -> None:
     """Refuse a function whose result changes between identical calls, as with a generator of its own."""
-    before = foreign_streams(), draws_so_far()
+    before, position = global_states(), streams().position()
     first, *later = (tree_leaves(compute()) for _ in range(times))
-    if (foreign_streams(), draws_so_far()) != before and draws_by_itself(compute):
+    if streams().position() != position or draws_by_itself(compute, before):
         raise _untracked(who)
     for leaves in later:
         if len(leaves) != len(first) or not all(map(_same, first, leaves)):

@@ -42,6 +42,7 @@ Fingerprint = dict[str, dict[str, Any]]  # for each aspect, a digest of its `tex
 
 def fingerprint(problem: Problem) -> Fingerprint:
     """What the problem's functions answered, by the aspect that a difference would be blamed on."""
+    problem.rehearse()
     probe = _Probe(problem)
     labels = len(problem.available(History())) + len(problem.decisions_at(History()))
     with sandbox(0, torch.device("cpu")):

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch._C._functorch import is_batchedtensor
 
-from ..sandbox import draws_by_itself, foreign_streams, sandbox
+from ...core.streams import draws_by_itself, global_states
+from ..sandbox import sandbox
 from .tracing import Condition, Tag, Tracer, Unstructured, mark, tag_of
 
 CPU = torch.device("cpu")
@@ -133,9 +134,9 @@ def probe(function: Callable[..., Sequence[torch.Tensor]], inputs: Sequence[Prob
 
     try:
         with sandbox(0, CPU), torch.no_grad():
-            streams = foreign_streams()
+            before = global_states()
             run()
-            if streams != foreign_streams() and draws_by_itself(run):
+            if draws_by_itself(run, before):
                 raise Unstructured("it draws random numbers outside pyro.sample")
     except Unstructured:
         raise

@@ -14,7 +14,7 @@ import torch
 from ...core.arguments import brief, positive
 from ...core.best_first import resolving_value
 from ...core.errors import ArgumentError, ModelError
-from ...program.sandbox import sandbox
+from ...program.sandbox import repeated
 
 DRAWS = 400
 LEAST_SPREAD = 0.05  # with less, no evidence could move the weight
@@ -86,8 +86,7 @@ def _weights(model: Callable[[], Any]) -> np.ndarray:
         return np.exp([logs.inv_cdf((rank + 0.5) / DRAWS) for rank in range(DRAWS)])
     if not callable(model):
         raise ArgumentError(f"prior must be a HeuristicPrior or a Pyro model like it, not {brief(model)}.")
-    with sandbox(0, torch.device("cpu")):
-        draws = [model() for _ in range(DRAWS)]
+    draws = repeated(model, DRAWS)
     try:
         return np.array([positive("The weight that a graph prior returns", draw) for draw in draws])
     except ArgumentError as error:

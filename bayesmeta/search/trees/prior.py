@@ -13,7 +13,7 @@ import torch
 from ...core.arguments import brief, count, positive, real
 from ...core.errors import ArgumentError, ModelError
 from ...core.seeds import derive, resolve
-from ...program.sandbox import sandbox
+from ...program.sandbox import repeated
 from .game import Game, Move
 from .sharing import MoveEffects
 
@@ -128,8 +128,7 @@ def matched(model: Callable[[], Any]) -> TreePrior:
     if not callable(model):
         raise ArgumentError(f"prior must be a TreePrior or a Pyro model like it, not {brief(model)}.")
     names = [field.name for field in fields(TreePrior)]
-    with sandbox(0, torch.device("cpu")):
-        draws = [model() for _ in range(MOMENT_DRAWS)]
+    draws = repeated(model, MOMENT_DRAWS)
     try:
         terms = torch.tensor([[float(draw[name]) for name in names] for draw in draws], dtype=torch.float64)
         return TreePrior(*terms.std(0).tolist())

@@ -1,0 +1,81 @@
+"""The private names of torch and Pyro that the package relies on, so that an upgrade breaks one file."""
+
+import sys
+from typing import Any
+
+import pyro
+import torch
+from pyro.params.param_store import ParamStoreDict
+from pyro.poutine import runtime
+from pyro.poutine.subsample_messenger import _Subsample
+from torch._C import _functorch
+from torch._functorch import pyfunctorch
+from torch.utils import _device, _python_dispatch, _pytree
+
+_C: Any = torch._C
+
+# Nested containers of tensors.
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
+
+# Tensors inside `vmap`.
+is_wrapped, is_batched = _functorch.is_functorch_wrapped_tensor, _functorch.is_batchedtensor
+unwrap, batch_dim, level_of = _functorch.get_unwrapped, _functorch.maybe_get_bdim, _functorch.maybe_get_level
+current_level = _functorch.maybe_current_level
+outside_vmap = pyfunctorch.temporarily_clear_interpreter_stack
+
+# This thread's modes.
+count_modes, pop_mode = _C._len_torch_function_stack, _C._pop_torch_function_stack
+push_mode, modes_disabled = _C._push_on_torch_function_stack, _C.DisableTorchFunction
+autocast_enabled, autocast_disabled = _C._is_any_autocast_enabled, _C._DisableAutocast
+
+# Torch's functions, by kind.
+CONSTRUCTORS = frozenset(_device._device_constructors())
+standard_gamma, sample_dirichlet = torch._standard_gamma, torch._sample_dirichlet
+
+# Pyro's shared state, and the attribute that tells a distribution whether to validate.
+HANDLER_STACK = runtime._PYRO_STACK
+DIM_ALLOCATOR = runtime._DIM_ALLOCATOR
+VALIDATION = "_validate_args"
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """Sees the operators that torch's functions are made of."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # otherwise the first use imports the compiler
+
+
+def takes_generator(operator: Any) -> bool:
+    """Whether an operator that a `DispatchMode` sees has the keyword `generator`."""
+    return any(argument.name == "generator" and argument.kwarg_only for argument in operator._schema.arguments)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often torch has written to `tensor`."""
+    return tensor._version
+
+
+def replace_handler_stack(stack: Any) -> None:
+    """Have Pyro keep its handlers in `stack`. Several of its modules hold the list under their own name."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("pyro.") and vars(module).get("_PYRO_STACK") is HANDLER_STACK:
+            vars(module)["_PYRO_STACK"] = stack
+
+
+def is_site(msg: Any) -> bool:
+    """Whether a Pyro message is a sample site, and not a plate's indices or a `pyro.deterministic`."""
+    return msg["type"] == "sample" and not isinstance(msg["fn"], _Subsample) and not msg["infer"].get("_deterministic")
+
+
+def stored_params() -> dict[str, tuple[torch.Tensor, Any]]:
+    """Each parameter's unconstrained value and constraint. The store's `get_state` would edit the tensors."""
+    store = pyro.get_param_store()
+    values, constraints = dict(store._params), dict(store._constraints)
+    return {name: (value, constraints[name]) for name, value in values.items() if name in constraints}
+
+
+def tables_of(store: ParamStoreDict) -> dict[str, Any]:
+    """The mappings in which a param store keeps everything, by attribute."""
+    return {name: getattr(store, name) for name in ("_params", "_param_to_name", "_constraints")}

@@ -1,0 +1,61 @@
+"""Carries `pyro.param` values to another process, where they are seen without entering its param store."""
+
+import functools
+from collections import ChainMap
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import pyro
+from pyro.params.param_store import ParamStoreDict
+
+from . import internals
+from .handlers import divert, own_state
+
+divert(pyro.get_param_store())
+
+
+class Params:
+    """The parameters as they were when this was made, with their constraints."""
+
+    def __init__(self) -> None:
+        self._saved = {
+            name: (value.detach().requires_grad_(value.requires_grad), constraint)
+            for name, (value, constraint) in internals.stored_params().items()
+        }
+
+    @functools.cached_property
+    def _tables(self) -> dict[str, Any]:
+        store = ParamStoreDict()
+        values, constraints = ({name: pair[part] for name, pair in self._saved.items()} for part in range(2))
+        store.set_state({"params": values, "constraints": constraints})
+        return internals.tables_of(store)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_saved": self._saved}
+
+    def alone(self) -> AbstractContextManager[None]:
+        """In this thread, the param store holds just these, and takes new ones in among them."""
+        return own_state(pyro.get_param_store(), self._tables)
+
+    def first(self) -> AbstractContextManager[None]:
+        """As `alone`, but other names are looked up in the store that was there."""
+        store = pyro.get_param_store()
+        tables = {name: ChainMap(self._tables[name], rest) for name, rest in internals.tables_of(store).items()}
+        return own_state(store, tables)
+
+
+class WithParams:
+    """A user's function that was pickled, and the parameters that it saw then."""
+
+    def __init__(self, function: Callable[..., Any], params: Params) -> None:
+        self.__wrapped__, self.params = function, params
+
+    @staticmethod
+    def of(function: Callable[..., Any], params: Params) -> "WithParams":
+        """`function` with `params`, unless it has brought its own."""
+        return function if isinstance(function, WithParams) else WithParams(function, params)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self.params.first():
+            return self.__wrapped__(*args, **kwargs)
