@@ -3,7 +3,6 @@
 import ast
 import re
 import unicodedata
-import warnings
 from collections.abc import Hashable, Iterable
 from functools import cached_property
 from typing import Any
@@ -21,14 +20,24 @@ _NUMBERS = {
     for mark, other in (".,", ",.")
 }
 _UNREADABLE = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
+_ESCAPE = re.compile(r"""(\\(?:[\r\n\\'"abfnrtvxNuU]|(?![4-7][0-7]{2})[0-7]))|\\""")
+_STRING = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""", re.DOTALL)
+_KEYWORD = re.compile("and|else|i[fns]|not|or")
+
+
+class AmbiguousNumber(HistoryError):
+    """A cell is one number with a decimal point, and another with a decimal comma."""
 
 
 def literal(text: str) -> Any:
     """The number, string, tuple, list or dict that `text` spells in Python or JSON; otherwise `text`."""
-    for spelling in (text, re.sub(r"\b(true|false)\b", lambda word: word[0].title(), text)):
+    # Python's parser warns of 5in and of '\d', and only a process-wide filter could silence it.
+    if _KEYWORD.search(_STRING.sub("''", text)):
+        return text
+    code = _ESCAPE.sub(lambda escape: escape[1] or r"\\", text)
+    for spelling in (code, re.sub(r"\b(true|false)\b", lambda word: word[0].title(), code)):
         try:
-            with warnings.catch_warnings(action="ignore"):
-                return ast.literal_eval(spelling.strip())
+            return ast.literal_eval(spelling.strip())
         except _UNREADABLE:
             continue
     return text
@@ -119,7 +128,7 @@ class Numbers:
             return found[next(iter(self._shown))]
         if not self._shown and self._usual in text:
             return found[self._usual]
-        raise HistoryError(
+        raise AmbiguousNumber(
             f"the outcome {text.strip()!r} could be {found['.']:g} or {found[',']:g}. Pass decimal='.' or "
             "decimal=',' to say which mark is the decimal one."
         )

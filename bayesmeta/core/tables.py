@@ -4,7 +4,9 @@ import csv
 import io
 import os
 import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -12,9 +14,10 @@ import numpy as np
 import torch
 
 from .arguments import brief, count, one_of
-from .cells import Labels, Numbers, label_text, literal
+from .cells import AmbiguousNumber, Labels, Numbers, label_text, literal
 from .errors import ArgumentError, HistoryError
-from .outcomes import Layout, Part, plain
+from .outcomes import Layout, Part, outcome_key, plain
+from .records import BREAK, Meaning, Splitter
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -59,22 +62,23 @@ def read_csv(path: Any, problem: Any, empty: Any, decimal: str | None, encoding:
         raise HistoryError(
             f"Can't read {name} as text ({error}). Save it as 'CSV UTF-8', or pass its encoding=."
         ) from None
-    lines = list(io.StringIO(text, newline=""))
+    lines = BREAK.split(text, maxsplit=HEADER_WITHIN)
     start, delimiter = _header(lines, name)
-    # An unclosed quote swallows every later line, and then this empty one too.
-    reader = csv.reader([*lines[start:], "\n"], delimiter=delimiter, skipinitialspace=True)
-    rows: list[Row] = []
-    line = start + 1
-    limit = csv.field_size_limit(MAX_FILE_BYTES)  # one cell may hold a long array
-    try:
-        for cells in reader:
-            rows.append((f"Line {line} (data row {len(rows)}) of {name}", cells))
-            line = start + reader.line_num + 1
-    finally:
-        csv.field_size_limit(limit)
-    if rows[-1][1]:
-        raise HistoryError(f"{rows[-1][0]} opens a quote that is never closed. Nothing was imported.")
-    return _read(rows[0][1], rows[1:], problem, empty, decimal, delimiter)
+    splitter = Splitter(delimiter, name)
+    header, *records = splitter.records("\n".join(lines[start:]), start + 1)
+    width = max(len(record.cells) for record in (header, *records))
+    numbered = ((f"Line {record.line} (data row {n}) of {name}", record) for n, record in enumerate(records, 1))
+    kept = [(where, record) for where, record in numbered if _is_data(record.cells, header.cells)]
+    rows = [(where, record.cells) for where, record in kept]
+    with _blaming(f"Line {header.line} of {name}"):
+        sheet = _Sheet(header.cells)
+    reader = _Reader(problem, sheet, rows, decimal, delimiter)
+    if len(header.doubtful) > 1:  # were its quote a stray one, the first line would be the whole header
+        for names in splitter.readings(header.doubtful[0]):
+            splitter.check(header, width, partial(reader.meaning, [empty], names=names))
+    elif rows:
+        splitter.check(header, width, partial(reader.meaning, [empty], rows[0][1]))
+    return reader.read(empty, lambda n, meaning: splitter.check(kept[n][1], width, meaning))
 
 
 def _path(path: Any) -> Any:
@@ -91,8 +95,7 @@ def _header(lines: list[str], name: str) -> tuple[int, str]:
             if "computation" in names and any(other not in ("", "computation") for other in names):
                 return place, delimiter
     raise HistoryError(
-        f"Found no header with the columns 'computation' and 'outcome' in {name}, which starts with "
-        f"{brief(''.join(lines[:2]))}."
+        f"Found no header with the columns 'computation' and 'outcome' in {name}, which starts with {brief(lines[:2])}."
     )
 
 
@@ -111,41 +114,69 @@ def read_frame(frame: Any, problem: Any, empty: Any, decimal: str | None) -> Any
     if "computation" in map(_column, frame.index.names) and "computation" not in map(_column, frame.columns):
         frame = frame.reset_index()
     cells = frame.astype(object).where(frame.notna(), "").itertuples(index=False, name=None)
-    rows = [(f"Row {index!r} of the frame", row) for index, row in zip(frame.index, cells, strict=True)]
-    return _read(list(frame.columns), rows, problem, empty, decimal, None)
+    header, numbered = list(frame.columns), zip(frame.index, cells, strict=True)
+    rows = [(f"Row {index!r} of the frame", row) for index, row in numbered if _is_data(row, header)]
+    return _Reader(problem, _Sheet(header), rows, decimal, None).read(empty, lambda *_: None)
 
 
 def _blank(cell: Any) -> bool:
     return isinstance(cell, str) and not cell.strip()
 
 
-def _read(
-    header: Sequence[Any],
-    rows: list[Row],
-    problem: Any,
-    history: Any,
-    decimal: str | None,
-    delimiter: str | None,
-) -> Any:
-    if decimal is not None:
-        one_of("decimal", decimal, (".", ","))
-    model, sheet = _model_of(problem), _Sheet(header)
-    repeats_header = lambda cells: all(isinstance(cell, str) for cell in cells) and list(cells) == header
-    rows = [(name, cells) for name, cells in rows if not all(map(_blank, cells)) and not repeats_header(cells)]
-    count("The number of rows", len(rows), least=0, most=MAX_ROWS)
-    numbers = Numbers(sheet.outcome_texts(rows), decimal, "," if delimiter == ";" else ".")
-    fixed = None if callable(problem.computations) else Labels(problem.computations)
-    for name, cells in rows:
-        try:
-            labels = fixed or Labels(problem.available(history))
-            computation = labels.find(sheet.computation(cells), typed=delimiter is None)
-            outcome = sheet.outcome(cells, model.layout(computation, history), numbers)
-        except HistoryError as error:
-            raise HistoryError(f"{name}: {error} Nothing was imported.") from None
-        history = history.then(computation, outcome)
-    if (objection := model.objection(history)) is not None:
-        raise HistoryError(f"{rows[objection[0]][0]}{objection[1]} Nothing was imported.")
-    return history
+def _is_data(cells: Sequence[Any], header: list[Any]) -> bool:
+    repeats_header = all(isinstance(cell, str) for cell in cells) and list(cells) == header
+    return not repeats_header and not all(map(_blank, cells))
+
+
+@contextmanager
+def _blaming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except HistoryError as error:
+        raise HistoryError(f"{where}: {error} Nothing was imported.") from None
+
+
+class _Reader:
+    """Turns the rows of one table into steps of a problem."""
+
+    def __init__(
+        self, problem: Any, sheet: "_Sheet", rows: Sequence[Row], decimal: str | None, delimiter: str | None
+    ) -> None:
+        if decimal is not None:
+            one_of("decimal", decimal, (".", ","))
+        count("The number of rows", len(rows), least=0, most=MAX_ROWS)
+        self._problem, self._model, self._sheet, self._rows = problem, _model_of(problem), sheet, rows
+        self._numbers = Numbers(sheet.outcome_texts(rows), decimal, "," if delimiter == ";" else ".")
+        self._labels = None if callable(problem.computations) else Labels(problem.computations)
+        self._typed = delimiter is None
+
+    def read(self, history: Any, check: Callable[[int, Meaning], None]) -> Any:
+        """`history` and then the rows. `check` gets each row's number, and the `meaning` of cells in its place."""
+        for number, (where, cells) in enumerate(self._rows):
+            with _blaming(where):
+                step = self._step(self._sheet, cells, history)
+            around = history, (history := history.then(*step))
+            check(number, partial(self.meaning, around))
+        if (objection := self._model.objection(history)) is not None:
+            raise HistoryError(f"{self._rows[objection[0]][0]}{objection[1]} Nothing was imported.")
+        return history
+
+    def meaning(self, histories: Iterable[Any], cells: Sequence[Any], names: list[str] | None = None) -> Hashable:
+        """What `cells` would record after one of `histories`, under the header or `names`. None if they are no row."""
+        for history in histories:
+            try:
+                computation, outcome = self._step(self._sheet if names is None else _Sheet(names), cells, history)
+            except AmbiguousNumber:
+                return tuple(cells)
+            except HistoryError:
+                continue
+            return computation, outcome_key(outcome)
+        return None
+
+    def _step(self, sheet: "_Sheet", cells: Sequence[Any], history: Any) -> tuple[Hashable, Any]:
+        labels = self._labels or Labels(self._problem.available(history))
+        computation = labels.find(sheet.computation(cells), self._typed)
+        return computation, sheet.outcome(cells, self._model.layout(computation, history), self._numbers)
 
 
 class _Sheet:
@@ -167,7 +198,7 @@ class _Sheet:
             self._places[spellings] = None if name is None else self._names.index(name)
         return self._places[spellings]
 
-    def outcome_texts(self, rows: list[Row]) -> Iterable[str]:
+    def outcome_texts(self, rows: Sequence[Row]) -> Iterable[str]:
         """The cells that may hold outcomes. Others, such as dates, say nothing about the decimal mark."""
         places = [n for n, name in enumerate(self._names) if name.split(".")[0] == "outcome"]
         places = places or [n for n in range(self._width) if n != self._computation]
