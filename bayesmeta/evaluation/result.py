@@ -11,7 +11,7 @@ from ..core.errors import ArgumentError
 from ..core.estimates import Estimate
 from ..core.objectives import Objective
 from ..core.plotting import interval_plot
-from ..inference.export import inference_data
+from ..inference.arviz_data import Variable, coordinates, inference_data
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -83,8 +83,8 @@ class Evaluation:
         frames = [self._of(policy).drop(columns="policy") for policy in self.seconds]
         shared = sorted(set.intersection(*(set(frame.index) for frame in frames)))
         draws = {c: np.stack([f.loc[shared, c].to_numpy(float) for f in frames], -1)[None] for c in frames[0]}
-        coords = {"policy": [str(policy) for policy in self.seconds]}
-        return inference_data({"posterior": draws}, dims=dict.fromkeys(draws, ["policy"]), coords=coords)
+        names = list(coordinates(self.seconds).values())
+        return inference_data({"posterior": [Variable(c, values, "policy", names) for c, values in draws.items()]})
 
     def __repr__(self) -> str:
         return self.summary().to_string()

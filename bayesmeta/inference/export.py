@@ -1,23 +1,23 @@
 """Beliefs for ArviZ."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import astuple
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import keystr, tree_flatten_with_path
+from torch.utils._pytree import tree_flatten_with_path
 
 from ..core.history import History, Label
 from ..core.seeds import derive
 from ..program.runner import Program
-from .arviz_data import inference_data
+from .arviz_data import Variable, coordinates, inference_data
 from .population import ISLANDS, Posterior
 from .tables import systematic
 
 DRAWS, DRAWS_IF_WEIGHTED = 4096, 2**15
 MAX_PREDICTED = 2**24
-
-__all__ = ["inference_data", "to_arviz"]
 
 
 def to_arviz(program: Program, posterior: Posterior, history: History, available: Iterable[Label], seed: int) -> Any:
@@ -37,14 +37,16 @@ def to_arviz(program: Program, posterior: Posterior, history: History, available
             rows = rows[torch.as_tensor(order, device=rows.device)]
         worlds = worlds.take(rows)
     by_chain = lambda values: values.unflatten(0, (chains, -1)).cpu().numpy()
-    named = dict(_named(worlds.theta))
-    variables = dict(worlds.sites)
-    for name, values in named.items():
-        site = worlds.sites.get(name)
-        variables[name if site is None or torch.equal(site, values) else f"theta_{name}"] = values
-    groups = {"posterior": {name: by_chain(values) for name, values in variables.items()}}
-    dims: dict[str, list[str]] = {}
-    coords: dict[str, Any] = {}
+    latent, namesakes = [(str(name), values) for name, values in worlds.sites.items()], []
+    for name, values in _named(worlds.theta):
+        if (site := worlds.sites.get(name)) is None:
+            latent.append((name, values))
+        elif not torch.equal(site, values):
+            namesakes.append((f"theta_{name}", values))
+    groups = {"posterior": [Variable(name, by_chain(values)) for name, values in latent + namesakes]}
+    available, used = list(available), {variable.name for variable in groups["posterior"]}
+    texts, outcome_count = coordinates([*available, *history.computations]), itertools.count()
+    spelled = lambda labels: labels if all(type(label) is int for label in labels) else [texts[c] for c in labels]
 
     def add(group: str, axis: str, parts: list[tuple[Any, Any]], leading: int) -> None:
         """Outcomes of one form share a variable, along the dimension `axis`."""
@@ -52,13 +54,13 @@ def to_arviz(program: Program, posterior: Posterior, history: History, available
         for key, outcome in parts:
             for name, values in outcome.items():
                 alike.setdefault((name, values.shape[leading:]), []).append((key, values))
-        for (name, _), members in alike.items():
-            variable = base = ("outcome" if name is None else str(name)) + ("" if leading else "_observed")
-            while variable in dims or variable in variables:
-                variable = f"{variable}_" if variable != base else f"{base}_{len(dims)}"
-            own = axis if len(members) == len(parts) else f"{variable}_{axis}"
-            groups.setdefault(group, {})[variable] = np.stack([values for _, values in members], leading)
-            dims[variable], coords[own] = [own], _coordinates([key for key, _ in members])
+        for ((name, _), members), number in zip(alike.items(), outcome_count, strict=False):
+            variable = ("outcome" if name is None else str(name)) + ("" if leading else "_observed")
+            used.add(variable := f"{variable}_{number}" if variable in used else variable)
+            stacked, keys = np.stack([values for _, values in members], leading), [key for key, _ in members]
+            groups.setdefault(group, []).append(
+                Variable(variable, stacked, axis, spelled(keys), len(keys) == len(parts))
+            )
 
     predicted, left = [], MAX_PREDICTED
     for number, computation in enumerate(available):
@@ -75,12 +77,12 @@ def to_arviz(program: Program, posterior: Posterior, history: History, available
     ]
     add("observed_data", "step", observed, 0)
     if history:
-        groups["constant_data"] = {"computation_run": _coordinates(list(history.computations))}
-        dims["computation_run"], coords["step"] = ["step"], np.arange(len(history))
-    groups["sample_stats"] = {"source": by_chain(rows), "source_weight": by_chain(weights[rows])}
+        run = np.array(spelled(history.computations))
+        groups["constant_data"] = [Variable("computation_run", run, "step", range(len(history)))]
+    groups["sample_stats"] = [Variable("source", by_chain(rows)), Variable("source_weight", by_chain(weights[rows]))]
     checks = {name: value for name, value in posterior.diagnostics.items() if isinstance(value, int | float | str)}
     attrs = {name: int(value) if isinstance(value, bool) else value for name, value in checks.items()}
-    return inference_data(groups, dims, coords, {"inference_library": "bayesmeta", "method": posterior.method, **attrs})
+    return inference_data(groups, {"inference_library": "bayesmeta", "method": posterior.method, **attrs})
 
 
 def _parts(outcome: Any) -> dict[Any, Any]:
@@ -90,12 +92,8 @@ def _parts(outcome: Any) -> dict[Any, Any]:
 
 def _named(theta: Any) -> Iterator[tuple[str, torch.Tensor]]:
     for path, values in tree_flatten_with_path(theta)[0]:
-        keys = [keystr((key,)).strip(".[]'") for key in path]
+        keys = [str(*astuple(key)) for key in path]
         yield (
             "_".join(keys if isinstance(theta, Mapping) or hasattr(theta, "_fields") else ["theta", *keys]),
             values,
         )
-
-
-def _coordinates(labels: list[Any]) -> np.ndarray:
-    return np.array(labels if all(type(label) is int for label in labels) else [str(label) for label in labels])
