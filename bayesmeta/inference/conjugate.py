@@ -121,7 +121,7 @@ class ConjugatePosterior:
                 values = self.gaussian.mean[None]
                 if count:
                     noise = torch.from_numpy(rng.normal(size=(count, values.shape[1])))
-                    values = values + self.gaussian.deviations(noise)
+                    values = values + self.gaussian.root.deviations(noise)
             elif count:
                 states = self.states[name].expand(count, -1, -1).numpy()
                 values = torch.from_numpy(self.families[name].sample(states, rng))

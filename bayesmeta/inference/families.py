@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Beta, Categorical, Dirichlet, Distribution, Gamma, Normal
+
+from .counts import NODE_COST, BetaBinomial, Counts, NegativeBinomial
+from .stirling import TINY, deviance, remainder_slope
 
 Terms = Sequence[Tensor]
 
-# Counts are summed over a window that holds all but about 1e-15 of their law. A window wider than this is
-# summed at a stride, where the law is so smooth that little is lost.
+# The most counts that are listed as separate outcomes.
 MAX_WINDOW = 2**15
 # An exact reveal agrees with what is known if it is this close, relatively: users type float32 numbers.
 REVEAL_TOLERANCE = 1e-6
@@ -57,16 +58,22 @@ class Family(ABC):
         return self.variance(state)[..., None] * scores[..., 0, :] ** 2
 
     def variance(self, state: Tensor) -> Tensor:
-        return self.law(state).variance
+        raise TypeError("Only a block of one feature has a variance.")
 
-    def span(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
-        """The least and greatest count worth summing over; zero where the outcome is not a count."""
-        return state.new_zeros(()), state.new_zeros(())
+    def counts(self, state: Tensor, terms: Terms) -> Counts | None:
+        """The law of the outcome, if it is a count that can pass 1."""
+        return None
 
     def draw(self, state: Tensor, terms: Terms, uniform: Tensor) -> Tensor:
         """The predictive outcome at quantile `uniform`."""
+        if (counts := self.counts(state, terms)) is not None:
+            return counts.quantile(uniform[..., None])[..., 0]
         values, probs = self.outcomes(state, terms)
         return values.expand_as(probs).gather(-1, quantile_index(probs, uniform)[..., None])[..., 0]
+
+    def shifts(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
+        """How each outcome moves the expected features `[..., Y, K]`, and its probability. Not for `counts`."""
+        raise TypeError("These outcomes can't be listed.")
 
     @abstractmethod
     def evidence(self, terms: Terms, outcome: Tensor) -> Tensor:
@@ -93,7 +100,8 @@ class Family(ABC):
         """The least that `scores [..., K, G]` can be in any world still possible."""
 
     @abstractmethod
-    def law(self, state: Tensor) -> Distribution: ...
+    def information(self, state: Tensor, terms: Terms) -> Tensor:
+        """The mutual information of the block and the outcome, in nats."""
 
     @abstractmethod
     def sample(self, state: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -106,12 +114,22 @@ def quantile_index(probs: Tensor, uniform: Tensor) -> Tensor:
     return (totals < (uniform[..., None] * totals[..., -1:]).to(totals.dtype)).sum(-1)
 
 
-def _window(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-    """Counts `[..., Y]` from `low` to `high`, and which of them are inside that range."""
-    width = min(int((high - low).max()) + 1, MAX_WINDOW)
-    stride = ((high - low + 1) / width).ceil()
-    counts = low[..., None] + stride[..., None] * torch.arange(width, device=low.device)
-    return torch.minimum(counts, high[..., None]), counts <= high[..., None]
+def _count_information(counts: Counts) -> Tensor:
+    values, probs = counts.rule()
+    return (probs * counts.divergence(values)).sum(-1).clamp_min(0)
+
+
+def _draw_information(concentrations: Tensor) -> Tensor:
+    """What one draw tells of a Dirichlet simplex: the mean of ψ(a + 1) - log(a) over it, less that of the total."""
+    total = concentrations.sum(-1, keepdim=True)
+    shapes = torch.cat([concentrations, total], -1).clamp_min(TINY)
+    signed = torch.cat([concentrations, -total], -1)
+    free = (concentrations > 0).sum(-1) - 1
+    return (((signed * remainder_slope(shapes)).sum(-1) + free / 2) / total[..., 0]).clamp_min(0)
+
+
+def gaussian_information(signal: Tensor, noise: Tensor) -> Tensor:
+    return (signal / noise).nan_to_num(0, torch.inf).log1p() / 2
 
 
 def _whole(outcome: Tensor) -> Tensor:
@@ -144,32 +162,32 @@ class BetaFamily(Family):
             a, b = torch.where(flipped > 0, b, a), torch.where(flipped > 0, a, b)
         return trials, a, b
 
-    def span(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
-        trials, a, b = self._counted(state, terms)
-        mean = trials * a / (a + b)
-        reach = 10 * (mean * b * (a + b + trials) / ((a + b) * (a + b + 1))).sqrt()
-        reach = reach + 40 * (1 + trials / (a + b))
-        return (mean - reach).floor().clamp_min(0), (mean + reach).ceil().minimum(trials)
+    def counts(self, state: Tensor, terms: Terms) -> Counts | None:
+        if (terms[0] == 1).all():
+            return None
+        return BetaBinomial(*(x[..., None] for x in (*self._counted(state, terms), 1 - 2 * terms[1])))
 
     def outcomes(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
+        if (counts := self.counts(state, terms)) is not None:
+            return counts.rule(MAX_WINDOW // NODE_COST)
         trials, a, b = self._counted(state, terms)
-        if (trials == 1).all():
-            values = torch.stack([trials - 1, trials], -1)
-            return values, torch.stack([b / (a + b), a / (a + b)], -1)
-        counts, inside = _window(*self.span(state, terms))
-        rest = trials[..., None] - counts
-        logs = (a[..., None] + counts).lgamma() + (b[..., None] + rest).lgamma()
-        logs = logs - (counts + 1).lgamma() - (rest + 1).lgamma()
-        return counts, logs.masked_fill(~inside, -torch.inf).softmax(-1)
+        return torch.stack([trials - 1, trials], -1), torch.stack([b / (a + b), a / (a + b)], -1)
+
+    def shifts(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
+        a, b = state.unbind(-1)
+        total = a + b
+        up, down, step = a / total, b / total, 1 / (total + 1)
+        return torch.stack([-up * step, down * step], -1)[..., None], torch.stack([down, up], -1)
+
+    def information(self, state: Tensor, terms: Terms) -> Tensor:
+        counts = self.counts(state, terms)
+        return _draw_information(state) if counts is None else _count_information(counts)
 
     def worth(self, state: Tensor, terms: Terms) -> Tensor:
         return (state[..., 0] + state[..., 1]) / terms[0]
 
     def lowest(self, state: Tensor, scores: Tensor) -> Tensor:
         return scores[..., 0, :].clamp_max(0)
-
-    def law(self, state: Tensor) -> Distribution:
-        return Beta(state[..., 0], state[..., 1], validate_args=False)
 
     def sample(self, state: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return rng.beta(state[..., :1], state[..., 1:])
@@ -188,26 +206,24 @@ class GammaFamily(Family):
     def features(self, state: Tensor) -> Tensor:
         return state[..., :1] / state[..., 1:]
 
-    def span(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
-        shape, odds = state[..., 0], terms[0] / state[..., 1]
-        mean, sd = shape * odds, (shape * odds * (1 + odds)).sqrt()
-        return (mean - 9 * sd).floor().clamp_min(0), (mean + 9 * sd + 36 * (1 + odds)).ceil()
+    def variance(self, state: Tensor) -> Tensor:
+        return state[..., 0] / state[..., 1] ** 2
+
+    def counts(self, state: Tensor, terms: Terms) -> Counts:
+        exposure = terms[0][..., None]
+        return NegativeBinomial(state[..., :1], exposure / state[..., 1:], exposure)
 
     def outcomes(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
-        shape, odds = state[..., 0], terms[0] / state[..., 1]
-        counts, inside = _window(*self.span(state, terms))
-        logs = (shape[..., None] + counts).lgamma() - (counts + 1).lgamma()
-        logs = logs - counts * (1 / odds[..., None]).log1p()
-        return counts, logs.masked_fill(~inside, -torch.inf).softmax(-1)
+        raise TypeError("Poisson outcomes can't be listed.")
+
+    def information(self, state: Tensor, terms: Terms) -> Tensor:
+        return _count_information(self.counts(state, terms))
 
     def worth(self, state: Tensor, terms: Terms) -> Tensor:
         return state[..., 1] / terms[0]
 
     def lowest(self, state: Tensor, scores: Tensor) -> Tensor:
         return torch.where(scores[..., 0, :] < 0, -torch.inf, 0.0)
-
-    def law(self, state: Tensor) -> Distribution:
-        return Gamma(state[..., 0], state[..., 1], validate_args=False)
 
     def sample(self, state: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return rng.gamma(state[..., :1], 1 / state[..., 1:])
@@ -256,8 +272,14 @@ class DirichletFamily(_Simplex):
     def worth(self, state: Tensor, terms: Terms) -> Tensor:
         return state.sum(-1)
 
-    def law(self, state: Tensor) -> Distribution:
-        return Dirichlet(state.clamp_min(1e-300), validate_args=False)
+    def shifts(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
+        probs, total = self.features(state), state.sum(-1)[..., None, None]
+        drawn = torch.eye(self.width, dtype=state.dtype, device=state.device)
+        rest = state @ (1 - drawn)  # not the total less its own, which cancels
+        return (drawn * rest[..., None] - (1 - drawn) * state[..., None, :]) / (total * (total + 1)), probs
+
+    def information(self, state: Tensor, terms: Terms) -> Tensor:
+        return _draw_information(state)
 
     def sample(self, state: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         # In logs, because Gamma draws underflow to zero at small concentrations.
@@ -311,8 +333,22 @@ class FiniteFamily(_Simplex):
         explained = ((joint**2).sum(-1) / joint.sum(-1).clamp_min(1e-300)).sum(-1) - squares
         return torch.where(explained > 1e-14, ((1 - squares) / explained - 1).clamp_min(0), torch.inf)
 
-    def law(self, state: Tensor) -> Distribution:
-        return Categorical(self.features(state), validate_args=False)
+    def _lifts(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor, Tensor]:
+        """The features `[..., 1, K]`, the outcomes' probabilities `[..., Y, 1]`, and the table less those."""
+        features = self.features(state)[..., None, :]
+        # Measured from the likeliest value, so that a rare value's pull survives and no pull is exactly zero.
+        table = terms[1].expand(*features.shape[:-2], -1, -1)
+        lifts = table - table.take_along_dim(features.argmax(-1, keepdim=True), -1)
+        return features, (table * features).sum(-1, True), lifts - (lifts * features).sum(-1, True)
+
+    def shifts(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
+        features, probs, lifts = self._lifts(state, terms)
+        return lifts.mul_(features).div_(probs.clamp_min(1e-300)), probs[..., 0]
+
+    def information(self, state: Tensor, terms: Terms) -> Tensor:
+        features, probs, lifts = self._lifts(state, terms)
+        near = lifts.abs() < 1e-6 * probs  # where the deviance is its first term, and would cancel
+        return (features * torch.where(near, lifts**2 / (2 * probs), deviance(terms[1], probs))).sum((-2, -1))
 
     def sample(self, state: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         chosen = (state + rng.gumbel(size=state.shape)).argmax(-1)
@@ -357,8 +393,8 @@ class NormalFamily(Family):
     def lowest(self, state: Tensor, scores: Tensor) -> Tensor:
         return torch.where(self.spread(state, scores) > 0, -torch.inf, state[..., :1] * scores[..., 0, :])
 
-    def law(self, state: Tensor) -> Distribution:
-        return Normal(state[..., 0], state[..., 1].sqrt(), validate_args=False)
+    def information(self, state: Tensor, terms: Terms) -> Tensor:
+        return gaussian_information(terms[0] ** 2 * state[..., 1], terms[2])
 
     def sample(self, state: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return rng.normal(state[..., :1], np.sqrt(state[..., 1:]))

@@ -9,66 +9,118 @@ from ..core.errors import HistoryError
 from ..program.structure.readings import Reading
 from .families import REVEAL_TOLERANCE, NormalFamily
 
-# A quantity whose standard deviation has fallen to this share of its prior one is known exactly.
-KNOWN = 1e-10
+# A sum that has cancelled to this share of its terms is zero.
+ROUNDING = 1e-11
 MAX_RECENT = 64
 
 
 @dataclass(frozen=True)
-class Gaussian:
-    """The law of `mean + T @ z` for standard Normal z, with T = `factor` - `left`ᵀ `right`.
+class SquareRoot:
+    """The matrix T = `factor` * `scales` - `left`ᵀ `right` of a covariance T Tᵀ, with any leading dimensions.
 
-    A 1-D `factor` stands for a diagonal one. The low-rank term holds recent updates, so that a short history
-    of a large model needs no dense matrix.
+    No `factor` stands for the identity, and `scales` is a row. The low-rank term holds recent updates, so that a
+    short history of a large model needs no dense matrix.
+
+    An update turns the coordinates until the reading lies along one of them, and shrinks that column alone. A
+    column may so be 1e-16 of the next, and keep all its digits.
     """
 
-    mean: Tensor
-    factor: Tensor
+    factor: Tensor | None
+    scales: Tensor
     left: Tensor
     right: Tensor
 
     @classmethod
+    def diagonal(cls, scales: Tensor) -> "SquareRoot":
+        return cls(None, scales, scales[..., :0, :], scales[..., :0, :])
+
+    @property
+    def is_diagonal(self) -> bool:
+        return self.factor is None and not self.left.shape[-2]
+
+    def take(self, rows: Tensor) -> "SquareRoot":
+        factor = None if self.factor is None else self.factor[rows]
+        return SquareRoot(factor, self.scales[rows], self.left[rows], self.right[rows])
+
+    def _times(self, weights: Tensor) -> Tensor:
+        product = (weights if self.factor is None else weights @ self.factor) * self.scales
+        return product.sub_(weights @ self.left.mT @ self.right) if self.left.shape[-2] else product
+
+    def loadings(self, weights: Tensor) -> Tensor:
+        """`weights [..., M, n]` @ T: the coefficients of those linear functions on standard Normal noise."""
+        loadings = self._times(weights)
+        if self.is_diagonal:
+            return loadings
+        # What rounding leaves of a wide direction must not pass for doubt about a narrow one.
+        shrunk = loadings.norm(dim=-1) < 1e-5 * weights.norm(dim=-1)
+        if len(rows := shrunk.reshape(-1, shrunk.shape[-1]).any(0).nonzero()[:, 0]):
+            own, terms = loadings[..., rows, :], self._magnitudes()._times(weights[..., rows, :].abs())
+            loadings[..., rows, :] = own * (own.abs() > ROUNDING * terms)
+        return loadings
+
+    def _magnitudes(self) -> "SquareRoot":
+        factor = None if self.factor is None else self.factor.abs()
+        return SquareRoot(factor, self.scales, self.left.abs(), -self.right.abs())
+
+    def deviations(self, noise: Tensor) -> Tensor:
+        """T @ z for each z in `noise [..., M, n]`."""
+        product = noise * self.scales if self.factor is None else (noise * self.scales) @ self.factor.mT
+        return product.sub_(noise @ self.right.mT @ self.left) if self.left.shape[-2] else product
+
+    def conditioned(self, loading: Tensor, noise: Tensor | float, recent: int) -> "SquareRoot":
+        """After a reading with that `loading [..., 1, n]` and variance of `noise`, keeping few `recent` updates."""
+        signal = loading.square().sum(-1, keepdim=True)
+        unit = loading * signal.clamp_min(1e-300).rsqrt()
+        size, pivot = unit.abs().max(-1, keepdim=True)
+        mirror = unit.scatter_add(-1, pivot, unit.gather(-1, pivot).sign())  # Householder's reflection
+        kept = torch.where(signal > 0, noise / (signal + noise), 1.0).sqrt()
+        shrink = torch.ones_like(unit).scatter_(-1, pivot, kept)
+        left = torch.cat([self.left, self.deviations(mirror) / (1 + size)], -2)
+        after = SquareRoot(self.factor, self.scales * shrink, left, torch.cat([self.right, mirror], -2).mul_(shrink))
+        return after if left.shape[-2] < recent else after._dense()
+
+    def _dense(self) -> "SquareRoot":
+        first = self.scales[..., 0, :].diag_embed() if self.factor is None else self.factor * self.scales
+        terms = (self.left.abs().mT @ self.right.abs()).add_(first.abs()).mul_(ROUNDING / 1000)
+        factor = first.sub_(self.left.mT @ self.right)
+        return replace(
+            self.diagonal(torch.ones_like(self.scales)), factor=factor.masked_fill_(factor.abs() <= terms, 0)
+        )
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """The law of `mean + T @ z` for standard Normal z, where T is `root`."""
+
+    mean: Tensor
+    root: SquareRoot
+
+    @classmethod
     def standard(cls, size: int) -> "Gaussian":
-        ones = torch.ones(size, dtype=torch.float64)
-        return cls(0 * ones, ones, ones.new_zeros(0, size), ones.new_zeros(0, size))
+        ones = torch.ones(1, size, dtype=torch.float64)
+        return cls(0 * ones[0], SquareRoot.diagonal(ones))
 
     @property
     def independent(self) -> bool:
-        return self.factor.ndim == 1 and not len(self.left)
-
-    def loadings(self, weights: Tensor) -> Tensor:
-        """The coefficients on z of the linear functions `weights [..., n]`."""
-        loadings = weights * self.factor if self.factor.ndim == 1 else weights @ self.factor
-        return loadings.sub_(weights @ self.left.T @ self.right) if len(self.left) else loadings
-
-    def deviations(self, noise: Tensor) -> Tensor:
-        """T @ z for each z in `noise [..., n]`."""
-        return Gaussian(self.mean, self.factor.t(), self.right, self.left).loadings(noise)
+        return self.root.is_diagonal
 
     def conditioned(self, reading: Reading, value: float, repeats: int = 1) -> "Gaussian":
         """The posterior after `repeats` readings whose mean, less the earlier elements' part, is `value`."""
         weights, offset, noise = self.mean.new_tensor(reading.terms[0]), reading.terms[1], reading.terms[2]
         noise /= repeats
-        loading = self.loadings(weights)
-        signal, expected = float(loading @ loading), offset + float(weights @ self.mean)
-        scale = float(weights.norm())
-        if noise == 0 and signal <= (KNOWN * scale) ** 2:
+        loading = self.root.loadings(weights[None])
+        signal, expected = float(loading.square().sum()), offset + float(weights @ self.mean)
+        if noise == 0 and signal == 0:
             size = abs(offset) + float(weights.abs() @ self.mean.abs())
-            if abs(value - expected) > REVEAL_TOLERANCE * size + 10 * KNOWN * scale:
+            if abs(value - expected) > REVEAL_TOLERANCE * size + 10 * ROUNDING * float(weights.norm()):
                 raise HistoryError(f"the outcome {value:.9g} is impossible: it must be {expected:.9g}.")
             return self
         if self.independent and reading.block >= 0:
-            block, mean, factor = reading.block, self.mean.clone(), self.factor.clone()
-            state = torch.stack([mean[block], factor[block] ** 2])
+            block, mean, scales = reading.block, self.mean.clone(), self.root.scales.clone()
+            state = torch.stack([mean[block], scales[0, block] ** 2])
             terms = mean.new_tensor([reading.terms[0][block], offset, noise])
             mean[block], variance = NormalFamily().updated(state, terms.unbind(), mean.new_tensor(value))
-            factor[block] = variance.sqrt()
-            return replace(self, mean=mean, factor=factor)
-        total, gain = signal + noise, self.deviations(loading)
-        mean = self.mean + gain * ((value - expected) / total)
-        left = torch.cat([self.left, gain[None] / (total + (total * noise) ** 0.5)])  # Potter's update
-        right = torch.cat([self.right, loading[None]])
-        if len(left) < MAX_RECENT:
-            return Gaussian(mean, self.factor, left, right)
-        factor = self.factor.diag() if self.factor.ndim == 1 else self.factor
-        return Gaussian(mean, factor.addmm(left.T, right, alpha=-1), left[:0], right[:0])
+            scales[0, block] = variance.sqrt()
+            return Gaussian(mean, SquareRoot.diagonal(scales))
+        mean = self.mean + self.root.deviations(loading)[0] * ((value - expected) / (signal + noise))
+        return Gaussian(mean, self.root.conditioned(loading, noise, MAX_RECENT))

@@ -7,10 +7,12 @@ import torch
 
 from ..core.estimates import Estimate
 from ..core.seeds import derive
-from .batched.lines import expected_maximum
-from .batched.parts import Blocks, Correlated
+from .batched.correlated import Correlated
+from .batched.lines import ALIGNED, expected_maximum
+from .batched.parts import Blocks
 from .batched.product import ProductBeliefs
 from .batched.symmetry import Branch, nested
+from .overtaking import Arm, arms_regret
 
 MAX_ATOMS = 200_000
 SAMPLED_NUMBERS = 2**24
@@ -23,7 +25,7 @@ def expected_regret(belief: ProductBeliefs, seed: int, effort: float = 1.0) -> E
     parts = belief.parts[:-1]
     for method in (_along_one_direction, _of_finite_tree, _of_arms):
         if (value := method(parts, gaps.cpu().numpy())) is not None:
-            return Estimate(max(0.0, float(value)), exact=True)
+            return value if isinstance(value, Estimate) else Estimate(value, exact=True)
     numbers = len(gaps) + sum(p.mean.shape[1] if isinstance(p, Correlated) else p.size for p in parts)
     count = max(32, int(effort * min(2**18, SAMPLED_NUMBERS / numbers) / 32))
     leader, means = int(gaps.argmin()), []
@@ -36,12 +38,18 @@ def expected_regret(belief: ProductBeliefs, seed: int, effort: float = 1.0) -> E
 
 
 def _along_one_direction(parts: Any, gaps: np.ndarray) -> float | None:
-    if len(parts) > 1 or not isinstance(parts[0], Correlated):
+    if len(parts) > 1 or parts[0].readings.family.name != "normal":
         return None
-    leads = (parts[0].loadings - parts[0].loadings[gaps.argmin()]).cpu()
+    (part,), leader = parts, gaps.argmin()
+    if isinstance(part, Correlated):
+        leads = (part.loadings - part.loadings[leader]).cpu()
+    else:
+        weights = part.stakes.by_decision[..., 0]
+        leads = ((weights - weights[leader]) * part.state[0, :, 1].sqrt()).cpu()
     longest = leads[leads.norm(dim=-1).argmax()]
-    slopes = leads @ longest / longest.norm().clamp_min(1e-300)
-    if (leads.square().sum(-1) - slopes**2).max() > 1e-13 * longest.square().sum():
+    direction = longest / longest.norm().clamp_min(1e-300)
+    slopes = leads @ direction
+    if ((leads - slopes[:, None] * direction).norm(dim=-1) > ALIGNED * slopes.abs()).any():
         return None
     return float(expected_maximum(torch.from_numpy(gaps), slopes))
 
@@ -61,20 +69,23 @@ def _blocks(parts: Any) -> list[tuple[Blocks, np.ndarray, np.ndarray, np.ndarray
 
 
 def _of_finite_tree(parts: Any, gaps: np.ndarray) -> float | None:
+    """As a sum of positive terms, one for each maximum on the leader's path, so that a tiny regret survives."""
     blocks = _blocks(parts)
     if blocks is None or any(part.family.name != "finite" for part in parts):
         return None
-
-    terms = [(coefficients - probs @ coefficients, probs) for _, _, probs, coefficients in blocks]
+    leader, regrets, terms = int(gaps.argmin()), [], []
+    for _, _, probs, coefficients in blocks:
+        moves = (coefficients - coefficients[probs.argmax()])[probs > 0]
+        terms.append((moves - probs[probs > 0] @ moves, probs[probs > 0]))
 
     def law(branch: Branch) -> Atoms | None:
-        children = [law(child) for child in branch.children]
+        children = [law(child) for child in sorted(branch.children, key=lambda child: leader in child.decisions)]
         if any(child is None for child in children):
             return None
         if children:
-            values = np.unique(np.concatenate([child[0] for child in children if child]))
-            below = [np.append(0, p.cumsum())[v.searchsorted(values, "right")] for v, p in filter(None, children)]
-            probs = np.diff(np.prod(below, 0), prepend=0)
+            *others, last = filter(None, children)
+            values, probs, overtaking = _maximum(_greatest(others), last)
+            regrets.append(overtaking * (leader in branch.decisions))
         else:
             values, probs = -gaps[None, branch.decisions], np.ones(1)
             for block in branch.tangled:
@@ -82,6 +93,7 @@ def _of_finite_tree(parts: Any, gaps: np.ndarray) -> float | None:
                     return None
                 values = (values[:, None] + terms[block][0][:, branch.decisions]).reshape(-1, values.shape[1])
                 probs = np.outer(probs, terms[block][1]).ravel()
+            regrets.append(probs @ (values.max(-1, keepdims=True) - values[:, branch.decisions == leader]).sum(-1))
             values = values.max(-1)
         for moves, chances in [
             *(terms[block] for block in branch.shared),
@@ -93,11 +105,23 @@ def _of_finite_tree(parts: Any, gaps: np.ndarray) -> float | None:
             probs = np.bincount(places.ravel(), np.outer(probs, chances).ravel())
         return values, probs
 
-    atoms = law(nested([coefficients for *_, coefficients in blocks]))
-    return None if atoms is None else float(atoms[0] @ atoms[1])
+    return None if law(nested([coefficients for *_, coefficients in blocks])) is None else float(sum(regrets))
 
 
-def _of_arms(parts: Any, gaps: np.ndarray) -> float | None:
+def _greatest(laws: list[Atoms]) -> Atoms:
+    half = len(laws) // 2
+    return _maximum(_greatest(laws[:half]), _greatest(laws[half:]))[:2] if half else laws[0]
+
+
+def _maximum(rival: Atoms, holder: Atoms) -> tuple[np.ndarray, np.ndarray, float]:
+    """The atoms of the greater of two independent values, and E max(0, rival - holder)."""
+    values = np.union1d(rival[0], holder[0])
+    rivals, holders = (np.bincount(values.searchsorted(own), probs, len(values)) for own, probs in (rival, holder))
+    held, above = holders.cumsum(), rivals[::-1].cumsum()[-2::-1]
+    return values, rivals * held + holders * np.append(0, rivals.cumsum()[:-1]), np.diff(values) @ (held[:-1] * above)
+
+
+def _of_arms(parts: Any, gaps: np.ndarray) -> Estimate | None:
     """By quadrature, when each decision depends on at most one continuous scalar block."""
     blocks = _blocks(parts)
     if blocks is None or any(part.family.name not in ("beta", "gamma", "normal") for part in parts):
@@ -106,37 +130,9 @@ def _of_arms(parts: Any, gaps: np.ndarray) -> float | None:
     slopes *= np.array([part.family.name != "normal" or state[1] > 0 for part, state, *_ in blocks])[:, None]
     if (np.count_nonzero(slopes, 0) > 1).any() or len(gaps) > 2_000:
         return None
-    from scipy import stats
-
-    laws = {
-        "beta": lambda a, b: (stats.beta, (a, b)),
-        "gamma": lambda shape, rate: (stats.gamma, (shape, 0, 1 / rate)),
-        "normal": lambda mean, variance: (stats.norm, (mean, variance**0.5)),
-    }
     arms = [
-        (*laws[part.family.name](*state), features[0], own[own != 0], gaps[own != 0])
-        for (part, state, features, _), own in zip(blocks, slopes, strict=True)
+        Arm.of(part.family.name, state, own[own != 0], gaps[own != 0])
+        for (part, state, *_), own in zip(blocks, slopes, strict=True)
         if own.any()
     ]
-    if not arms:
-        return 0.0
-    tails = np.array([1e-15, 1e-9, 1e-6, 1e-4, 1e-3, 0.01, 0.05, 0.15, 0.3, 0.4])
-    levels = np.concatenate([tails, [0.5], 1 - tails])
-    cuts, floor = [], max(-gaps[~slopes.any(0)], default=-np.inf)
-    for law, arguments, mean, own, behind in arms:
-        points = law.ppf(levels, *arguments) - mean
-        if len(own) > 1:  # the lowest point of the arm's envelope is a kink of its law
-            crossings = (behind[:, None] - behind) / np.where(own[:, None] == own, np.inf, own[:, None] - own)
-            points = np.append(points, np.unique(crossings)[:: 1 + len(own) ** 2 // 4_096])
-        cuts.append((points[:, None] * own - behind).max(-1))
-        floor = max(floor, cuts[-1].min())
-    edges = np.unique(np.concatenate([*cuts, [floor]]).clip(floor))
-    edges = np.unique(np.append(edges[:: 1 + len(edges) // 400], edges[-1]))
-    nodes, weights = np.polynomial.legendre.leggauss(12)
-    heights = (edges[:-1, None] + np.diff(edges)[:, None] * (nodes + 1) / 2).ravel()
-    below = np.ones_like(heights)
-    for law, arguments, mean, own, behind in arms:
-        limits = mean + (heights[:, None] + behind) / own
-        high, low = np.where(own > 0, limits, np.inf).min(-1), np.where(own < 0, limits, -np.inf).max(-1)
-        below *= (law.cdf(high, *arguments) - (law.cdf(low, *arguments) if (own < 0).any() else 0)).clip(0)
-    return floor + float((1 - below) @ np.outer(np.diff(edges) / 2, weights).ravel())
+    return arms_regret(arms, min(gaps[~slopes.any(0)], default=np.inf))

@@ -11,6 +11,8 @@ from torch import Tensor
 
 # Beyond this z / √2 the Normal density would underflow, which is slow.
 _FAR = 24.0
+# A decision's lead moves along one direction if the others carry no more than this share of it.
+ALIGNED = 1e-8
 
 
 def excess(gaps: Tensor, sds: Tensor) -> Tensor:
@@ -22,7 +24,17 @@ def excess(gaps: Tensor, sds: Tensor) -> Tensor:
 
 def expected_maximum(gaps: Tensor, slopes: Tensor) -> Tensor:
     """E max over the last dimension, exactly."""
-    shape, count = slopes.shape[:-1], slopes.shape[-1]
+    rows, drops, rises = kinks(gaps, slopes)
+    shape = slopes.shape[:-1]
+    return gaps.new_zeros(shape.numel()).index_add_(0, rows, excess(drops.abs(), rises)).view(shape)
+
+
+def kinks(gaps: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each kink of the envelopes: its row among the flattened ones, and the growth there in gap and in slope.
+
+    The kink lies at the ratio of the two. Entries with no growth in slope are padding.
+    """
+    count = slopes.shape[-1]
     slopes, order = slopes.sort(-1)
     gaps = gaps.expand_as(slopes).gather(-1, order).view(-1, count)
     # A line matters only if it is higher at Z = 0 than all that are steeper, or all that are less steep.
@@ -36,14 +48,13 @@ def expected_maximum(gaps: Tensor, slopes: Tensor) -> Tensor:
     inner = (column > 0) & (column < count - 1) & (gaps > 0)
     hull = _hull(gaps, slopes, inner, count)
     gaps, slopes, rows = gaps[hull], slopes[hull], places[hull] // count
-    rises = slopes.diff().masked_fill_(rows.diff() != 0, 0)
-    return gaps.new_zeros(shape.numel()).index_add_(0, rows[1:], excess(gaps.diff().abs(), rises)).view(shape)
+    return rows[1:], gaps.diff(), slopes.diff().masked_fill_(rows.diff() != 0, 0)
 
 
 def _hidden(gaps: Tensor, slopes: Tensor, left: Tensor | slice, own: Tensor | slice, right: Tensor | slice) -> Tensor:
     """Whether a line is nowhere above both its neighbours in slope."""
-    gap, slope = gaps[left], slopes[left]
-    return (gaps[own] - gap) * (slopes[right] - slope) >= (gaps[right] - gap) * (slopes[own] - slope)
+    gap, slope = gaps[own], slopes[own]  # measured from itself, so that a huge neighbour can't swamp a small one
+    return (gap - gaps[left]) * (slopes[right] - slope) >= (gaps[right] - gap) * (slope - slopes[left])
 
 
 def _hull(gaps: Tensor, slopes: Tensor, inner: Tensor, longest: int) -> Tensor:

@@ -1,25 +1,25 @@
-"""The independent parts of a batch of conjugate beliefs: blocks of one family, or one correlated Gaussian.
+"""The independent parts of a batch of conjugate beliefs: their readings, and blocks of one family.
 
 A part addresses its readings by number. `rows` picks the beliefs that a step applies to, or is None for all.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import kl_divergence
 
 from ...program.structure.readings import Reading
-from ..families import MAX_WINDOW, Family, NormalFamily, Terms, stacked
-from ..gaussian import KNOWN, Gaussian
-from .base import Outlook
+from ..counts import DRAW_NODES, NODE_COST, NODES, Counts, beyond
+from ..families import Family, NormalFamily, Terms, stacked
+from ..gaussian import Gaussian
+from .base import Outlook, padded
 from .coefficients import Coefficients, in_order
 from .hashing import row_keys
-from .lines import excess, expected_maximum, main_kinks
+from .lines import excess, expected_maximum, kinks, main_kinks
 
 
 class Readings:
@@ -33,7 +33,7 @@ class Readings:
     def add(self, reading: Reading) -> int:
         self.items.append(reading)
         self.counts = None
-        for cached in ("blocks", "terms", "mixes"):
+        for cached in ("blocks", "terms", "mixes", "sharp"):
             vars(self).pop(cached, None)
         return len(self.items) - 1
 
@@ -46,14 +46,21 @@ class Readings:
         terms: Sequence[Any] = [reading.terms for reading in self.items]
         if self.gaussian is not None:  # re-expressed in the root posterior's own standard coordinates
             weights, offsets, noises = self.family.pack([term[:3] for term in terms])
-            loadings = self.gaussian.loadings(weights)
-            loadings *= (loadings.norm(dim=-1) > KNOWN * weights.norm(dim=-1))[:, None]
+            loadings = self.gaussian.root.loadings(weights)
             packed: Terms = [loadings, offsets + weights @ self.gaussian.mean, noises]
         else:
             if isinstance(self.family, NormalFamily):
                 terms = [(r.terms[0][r.block], *r.terms[1:3]) for r in self.items]
             packed = self.family.pack(terms)
         return [term.to(self.device) for term in packed]
+
+    @cached_property
+    def sharp(self) -> bool:
+        """Whether a Gaussian reading can leave so little of a variance that subtraction would lose it."""
+        loadings, _, noises = self.terms
+        sizes = loadings.square().amax(0)
+        finest = sizes.masked_fill(sizes == 0, torch.inf).min()  # what a reveal may leave in doubt
+        return bool((torch.where(noises > 0, noises, finest) < 1e-9 * loadings.square().sum(-1)).any())
 
     @cached_property
     def mixes(self) -> Tensor | None:
@@ -75,8 +82,15 @@ def _allowing_for_bounds(gaps: Tensor, sds: Tensor, below: Tensor, above: Tensor
     return angles.mul_(stretch).mul_(2 * width), sds * stretch / (start * (1 - start)).sqrt_().add_(1e-300)
 
 
-def _gaussian_information(signal: Tensor, noise: Tensor) -> Tensor:
-    return (signal / noise).nan_to_num(0, torch.inf).log1p() / 2
+def _by_kinks(counts: Counts, gaps: Tensor, slopes: Tensor) -> Tensor:
+    """`[Q]`, the expected maximum of lines `[Q, G]` in a count less its mean: a tail sum for each kink."""
+    rows, drops, rises = kinks(*(padded(x, x.shape[1] + 1) for x in (gaps, slopes)))  # with the leader's own line
+    values = gaps.new_zeros(len(gaps))
+    for some in rises.nonzero()[:, 0].split(2**17 // NODES) if rises.any() else ():
+        places = (drops[some] / rises[some])[:, None]
+        tails = counts.take(rows[some]).excess(1 - 2.0 * (places < 0), places.abs())
+        values.index_add_(0, rows[some], rises[some] * tails)
+    return values
 
 
 @dataclass(frozen=True)
@@ -105,8 +119,12 @@ class Blocks:
         """The most counts that one reading's outcomes span, in the first belief to ask since a reading was added."""
         readings = self.readings
         if readings.counts is None:
-            low, high = self.family.span(self.state[0, readings.blocks], readings.terms)
-            readings.counts = min(int((high - low).max()) + 1, MAX_WINDOW)
+            counts = self.family.counts(self.state[0, readings.blocks], readings.terms)
+            readings.counts = (
+                1
+                if counts is None
+                else min(int(2 * counts.reach.minimum(counts.most / 2).max()) + 1, NODE_COST * DRAW_NODES)
+            )
         return readings.counts
 
     def take(self, rows: Tensor) -> "Blocks":
@@ -144,17 +162,18 @@ class Blocks:
         part = Blocks(self.readings, self.stakes, planes.view_as(self.planes))
         return part, moves[:, 0] if moves.shape[1] == 1 else moves.sum(1)
 
+    def previewed(self, readings: Tensor) -> tuple["Blocks", Tensor]:
+        """The part after Normal readings, as to variance, and the utilities' slopes `[B, D]` in their surprise."""
+        state, (weight, _, noise), blocks = self.select(readings[:, None])
+        pull = weight * state[..., 1] * (weight**2 * state[..., 1] + noise + 1e-300).rsqrt()
+        return self.updated(None, readings, torch.zeros_like(pull[:, 0]))[0], self.stakes.values[blocks[:, 0], 0] * pull
+
     def admits(self, readings: Tensor, outcomes: Tensor) -> Tensor:
         state, terms, _ = self.select(readings[:, None])
         after = self.family.updated(state, terms, outcomes[:, None])
         return (self.family.allows(terms, outcomes[:, None]) & after.isfinite().any(-1))[:, 0]
 
-    def next_states(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
-        """The states `[B, M, Y, S]` after each outcome, and their probabilities."""
-        values, probs = self.family.outcomes(state, terms)
-        return self.family.updated(state[:, :, None], [term[:, :, None] for term in terms], values), probs
-
-    def myopic(self, means: Tensor, readings: Tensor) -> Tensor:
+    def myopic(self, means: Tensor, readings: Tensor, tails: bool = False) -> Tensor:
         state, terms, blocks = self.select(readings)
         if isinstance(self.family, NormalFamily):
             variance, noise = state[..., 1], (terms[2] / terms[0] ** 2).nan_to_num(torch.inf, torch.inf)
@@ -164,12 +183,27 @@ class Blocks:
             gaps, scores = self.stakes.contest(means, blocks)
             return expected_maximum(gaps, scores[:, :, 0] * sds[..., None])
         gaps, scores = self.stakes.contest(means, blocks)
-        after, probs = self.next_states(state, terms)
-        shift = self.family.features(after) - self.family.features(state)[:, :, None]
+        if (counts := self.family.counts(state, terms)) is not None:
+            slopes = scores[:, :, 0] * counts.step
+            return self._over_counts(counts, *torch.broadcast_tensors(gaps, slopes), tails)
+        shift, probs = self.family.shifts(state, terms)
+        if scores.shape[-2] > 1:  # a simplex's shifts sum to zero, so a level common to its scores is only rounding
+            scores = scores - scores.take_along_dim(self.family.features(state).argmax(-1)[..., None, None], -2)
         moves = shift @ scores if scores.shape[-1] > 1 else (shift * scores.mT).sum(-1, keepdim=True)
-        gains = (moves - gaps[:, :, None]).amax(-1)
-        # A move that only closes the gap gains nothing, however it is rounded.
-        return (probs * gains * (gains > 1e-13 * scores.abs().amax((-2, -1))[..., None])).sum(-1)
+        return (probs * beyond(moves, gaps[:, :, None]).amax(-1)).sum(-1)
+
+    @staticmethod
+    def _over_counts(counts: Counts, gaps: Tensor, slopes: Tensor, tails: bool) -> Tensor:
+        if (listed := counts.listed(NODE_COST * NODES)) is None:
+            return _by_kinks(counts, gaps.flatten(0, 1), slopes.flatten(0, 1)).view(gaps.shape[:2])
+        moves = counts.surplus(listed[0])[..., None] * slopes[:, :, None]
+        values = (listed[1] * beyond(moves, gaps[:, :, None]).amax(-1)).sum(-1)
+        if tails:  # redo those to which the counts left out could add a visible share
+            reach = counts.reach[..., 0]
+            faint = (values < 1e-7 * reach * slopes.abs().amax(-1)) & (reach < counts.most[..., 0])
+            if len(rows := faint.flatten().nonzero()[:, 0]):
+                values[faint] = _by_kinks(counts.take(rows), gaps[faint], slopes[faint])
+        return values
 
     def outlook(self, means: Tensor, readings: Tensor) -> Outlook:
         state, terms, blocks = self.select(readings)
@@ -187,12 +221,7 @@ class Blocks:
         return Outlook(*main_kinks(gaps, sds), self.family.worth(state, terms))
 
     def information(self, readings: Tensor) -> Tensor:
-        state, terms, _ = self.select(readings)
-        if isinstance(self.family, NormalFamily):
-            return _gaussian_information(terms[0] ** 2 * state[..., 1], terms[2])
-        after, probs = self.next_states(state, terms)
-        gains = kl_divergence(self.family.law(after), self.family.law(state[:, :, None].expand_as(after)))
-        return torch.where(probs > 0, probs * gains, 0.0).sum(-1).clamp_min(0)
+        return self.family.information(*self.select(readings)[:2])
 
     def _leads(self, leader: Tensor | None, rival: Tensor | None = None) -> Tensor:
         """Coefficients `[B, blocks, K, D]` of the leader's utility, or of zero, less each decision's or one's."""
@@ -220,99 +249,3 @@ class Blocks:
     def keys(self) -> Tensor:
         """`[B, blocks]`."""
         return row_keys(self.family.canonical(self.state))
-
-
-@dataclass(frozen=True)
-class Correlated:
-    """A Gaussian in the root's standard coordinates: `mean [B, n]` and covariance I - QᵀQ, `lessons` Q `[B, t, n]`.
-
-    All beliefs share the root's covariance through the loadings, and keep only these low-rank updates.
-    """
-
-    readings: Readings
-    loadings: Tensor  # `[D, n]`, of the utilities
-    mean: Tensor
-    lessons: Tensor
-
-    @property
-    def size(self) -> int:
-        return self.mean.shape[1] * min(self.mean.shape[1] + 16, self.lessons.shape[1] + 64)
-
-    def take(self, rows: Tensor) -> "Correlated":
-        return replace(self, mean=self.mean.index_select(0, rows), lessons=self.lessons.index_select(0, rows))
-
-    def _gains(self, readings: Tensor, rows: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        """For `readings [1 or B, M]`: their covariances with the coordinates `[B, M, n]`, signals and noises."""
-        loadings, noises = self.readings.terms[0][readings], self.readings.terms[2][readings]
-        lessons = self.lessons if rows is None else self.lessons[rows]
-        gains = loadings.expand(len(lessons), -1, -1)
-        if lessons.shape[1]:
-            gains = torch.baddbmm(gains, gains @ lessons.mT, lessons, alpha=-1)
-        signals = torch.linalg.vecdot(gains, loadings)
-        # What rounding leaves of a revealed quantity's variance must not pass for signal.
-        known = signals <= 1e-14 * torch.linalg.vecdot(loadings, loadings)
-        if known.any():
-            gains, signals = gains * ~known[..., None], signals * ~known
-        return gains, signals, noises
-
-    def _expected(self, rows: Tensor | None, readings: Tensor) -> Tensor:
-        mean = self.mean if rows is None else self.mean[rows]
-        return self.readings.terms[1][readings] + torch.linalg.vecdot(self.readings.terms[0][readings], mean)
-
-    def draw(self, rows: Tensor | None, readings: Tensor, uniform: Tensor) -> Tensor:
-        _, signals, noises = self._gains(readings[:, None], rows)
-        return self._expected(rows, readings) + (signals + noises)[:, 0].sqrt() * torch.special.ndtri(uniform)
-
-    def updated(self, rows: Tensor | None, readings: Tensor, outcomes: Tensor) -> tuple["Correlated", Tensor]:
-        gains, signals, noises = self._gains(readings[:, None], rows)
-        scale = torch.where(signals > 0, (signals + noises).rsqrt(), 0.0)
-        lesson = gains[:, 0] * scale
-        shift = lesson * ((outcomes - self._expected(rows, readings))[:, None] * scale)
-        change = shift @ self.loadings.T
-        if rows is not None:
-            lesson, shift = (torch.zeros_like(self.mean).index_copy_(0, rows, x) for x in (lesson, shift))
-        lessons = torch.cat([self.lessons, lesson[:, None]], 1)
-        if lessons.shape[1] > lessons.shape[2] + 16:
-            lessons = torch.linalg.qr(lessons, mode="r").R
-        return replace(self, mean=self.mean + shift, lessons=lessons), change
-
-    def _lines(self, means: Tensor, readings: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        gains, signals, noises = self._gains(readings)
-        top, leader = means.max(-1, keepdim=True)
-        covariances = gains @ self.loadings.T
-        covariances -= covariances.take_along_dim(leader[:, None], -1)
-        return (top - means)[:, None], covariances, signals, noises
-
-    def myopic(self, means: Tensor, readings: Tensor) -> Tensor:
-        gaps, covariances, signals, noises = self._lines(means, readings)
-        return expected_maximum(gaps, covariances.mul_((signals + noises + 1e-300).rsqrt()[..., None]))
-
-    def outlook(self, means: Tensor, readings: Tensor) -> Outlook:
-        gaps, covariances, signals, noises = self._lines(means, readings)
-        kinks = main_kinks(gaps, covariances.mul_((signals + 1e-300).rsqrt()[..., None]))
-        return Outlook(*kinks, torch.where(signals > 0, noises / signals, torch.inf))
-
-    def information(self, readings: Tensor) -> Tensor:
-        return _gaussian_information(*self._gains(readings)[1:])
-
-    def spread(self, leader: Tensor | None, rival: Tensor | None = None) -> Tensor:
-        others = self.loadings[None] if rival is None else self.loadings[rival][:, None]
-        leads = others if leader is None else self.loadings[leader][:, None] - others
-        before = leads.square().sum(-1)
-        left = before - (leads @ self.lessons.mT).square().sum(-1)
-        return left * (left > 1e-14 * before + (KNOWN * self.loadings.abs().max()) ** 2)
-
-    def shortfall(self, leader: Tensor, rival: Tensor | None = None) -> Tensor:
-        return torch.where(self.spread(leader, rival) > 0, torch.inf, 0.0)
-
-    def deviations(self, count: int, rng: np.random.Generator) -> Tensor:
-        noise = self.mean.new_tensor(rng.normal(size=(len(self.mean), count, self.mean.shape[1])))
-        if self.lessons.shape[1]:  # multiply by the symmetric square root of I - QᵀQ
-            explained, basis = torch.linalg.eigh(self.lessons @ self.lessons.mT)
-            directions = basis.mT @ self.lessons
-            shrink = 1 / (1 + (1 - explained).clamp_min(0).sqrt())
-            noise = noise - (noise @ directions.mT * shrink[:, None]) @ directions
-        return noise @ self.loadings.T
-
-    def keys(self) -> Tensor:
-        return row_keys(torch.cat([self.mean, self.lessons.square().sum(1)], -1))[:, None]

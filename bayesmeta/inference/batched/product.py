@@ -18,8 +18,9 @@ from ..conjugate import ConjugatePosterior
 from .base import Beliefs, Branches, Keyer, Outlook, Uniforms, Unlistable, padded
 from .catalogue import Catalogue
 from .coefficients import Coefficients
-from .lines import expected_maximum
-from .parts import Blocks, Correlated, Readings
+from .correlated import Correlated
+from .lines import ALIGNED, expected_maximum
+from .parts import Blocks, Readings
 from .symmetry import ArmKeys, Symmetry
 
 # Quasi-random outcomes averaged for an option whose several readings have no exact sum.
@@ -51,19 +52,28 @@ class ProductBeliefs(Beliefs):
         if isinstance(structure.utility, str):
             raise Unstructured(f"the utility: {structure.utility}")
         stakes = _coefficients(structure, device)
+        offsets, moves = map(torch.from_numpy, structure.utility)
+        if structure.problem.loss is None:  # a level that all decisions share would swamp small differences
+            offsets = offsets - offsets.new_zeros(()).clamp(offsets.min(), offsets.max())
+        expected = offsets + posterior.features() @ moves
         parts: dict[str, Blocks | Correlated] = {}
         for name, family in posterior.families.items():
             if name == "normal" and (correlated or not gaussian.independent):
-                loadings = gaussian.loadings(stakes[name].values[:, 0].T.cpu()).to(device)
-                mean = loadings.new_zeros(1, loadings.shape[1])
-                parts[name] = Correlated(Readings(family, device, gaussian), loadings, mean, mean[:, None][:, :0])
+                weights = stakes[name].values[:, 0].T.cpu()
+                leader = weights[expected.argmax(-1)]  # subtracted first, as a lead can be far surer than its sides
+                common, leads = (gaussian.root.loadings(own).to(device) for own in (leader, weights - leader))
+                mean = torch.zeros_like(common)
+                parts[name] = Correlated(
+                    Readings(family, device, gaussian), common[0], leads, mean, mean[:, None][:, :0]
+                )
             else:
                 normal = name == "normal"
-                state = torch.stack([gaussian.mean, gaussian.factor**2], -1) if normal else posterior.states[name]
+                state = (
+                    torch.stack([gaussian.mean, gaussian.root.scales[0] ** 2], -1) if normal else posterior.states[name]
+                )
                 parts[name] = Blocks(Readings(family, device), stakes[name], state.T[:, None].contiguous().to(device))
-        offsets, moves = map(torch.from_numpy, structure.utility)
         catalogue = Catalogue(structure, {name: part.readings for name, part in parts.items()}, device)
-        return cls(catalogue, tuple(parts.values()), (offsets + posterior.features() @ moves).to(device))
+        return cls(catalogue, tuple(parts.values()), expected.to(device))
 
     @property
     def means(self) -> Tensor:
@@ -165,8 +175,9 @@ class ProductBeliefs(Beliefs):
                 if len(self.catalogue.kernels[option].readings) > 1:
                     yield option, *(options == option).expand(len(self), -1).nonzero().unbind(-1)
 
-    def myopic(self, options: Tensor) -> Tensor:
-        values = self._by_part(options, 0, lambda part, readings: part.myopic(self.expected, readings))
+    def myopic(self, options: Tensor, tails: bool = False) -> Tensor:
+        """Counts are summed to about 1e-15 of the stakes, or with `tails` to a small share of the value itself."""
+        values = self._by_part(options, 0, lambda part, readings: part.myopic(self.expected, readings, tails))
         for option, rows, slots in self._compound(options):
             values[rows, slots] = self.take(rows).compound_myopic(option, POLICY_POINTS, 0)[0]
         return values
@@ -185,7 +196,7 @@ class ProductBeliefs(Beliefs):
         engine = torch.quasirandom.SobolEngine(len(readings), scramble=True, seed=derive(seed))
         uniforms = engine.draw(points, dtype=torch.float64).clamp_min(1e-12).to(options.device)
         if all(reading.family == "normal" for reading in readings):
-            return self._vector_myopic(options, torch.special.ndtri(uniforms))
+            return self._vector_myopic(option, torch.special.ndtri(uniforms))
         parents = torch.arange(len(self), device=options.device).repeat_interleave(points)
         spread = padded(uniforms, len(self.catalogue.places)).repeat(len(self), 1)
         after, _ = self.take(parents).drawn(options[parents], lambda element: spread[:, element])
@@ -195,21 +206,20 @@ class ProductBeliefs(Beliefs):
         kept = after.expected.gather(-1, self.expected.argmax(-1, keepdim=True)[parents])
         return after.expected.amax(-1) - kept[:, 0]
 
-    def _vector_myopic(self, options: Tensor, normals: Tensor) -> tuple[Tensor, bool]:
+    def _vector_myopic(self, option: int, normals: Tensor) -> tuple[Tensor, bool]:
         """Exact along the direction in which a Gaussian outcome moves the utilities most; `normals` do the rest."""
-        beliefs, outcomes = self, self.expected.new_zeros(len(self), len(self.catalogue.places))
-        one_sd = torch.special.ndtr(torch.ones_like(outcomes[:, 0]))
-        path = [self.expected]
-        for element in range(normals.shape[1]):
-            beliefs = beliefs._read(options, element, outcomes, one_sd)
-            path.append(beliefs.expected)
-        slopes = torch.stack(path, 1).diff(dim=1)
-        _, sizes, directions = torch.linalg.svd(slopes - slopes.mean(-1, keepdim=True), full_matrices=False)
-        slopes = sizes[..., None] * directions
-        exact = bool((sizes[:, 1:] <= 1e-7 * sizes[:, :1]).all())
-        moved = self.expected[:, None] + (0 if exact else normals[:, : sizes.shape[1] - 1] @ slopes[:, 1:])
+        places = self.catalogue.places[: normals.shape[1], :, option]
+        part, pulls, leader = self.parts[int(places[0, 0])], [], self.expected.argmax(-1)[:, None, None]
+        for reading in places[:, 1]:
+            part, pull = part.previewed(reading.expand(len(self)))
+            pulls.append(pull)
+        slopes = torch.stack(pulls, 1)
+        slopes = slopes - slopes.take_along_dim(leader, -1)
+        slopes = torch.linalg.svd(slopes - slopes.mean(-1, keepdim=True), full_matrices=False).U.mT @ slopes
+        exact = bool((slopes[:, 1:].abs() <= ALIGNED * slopes[:, :1].abs()).all())
+        moved = self.expected[:, None] + (0 if exact else normals[:, : slopes.shape[1] - 1] @ slopes[:, 1:])
         top = moved.amax(-1, keepdim=True)
-        switch = top - moved.take_along_dim(self.expected.argmax(-1)[:, None, None], -1)
+        switch = top - moved.take_along_dim(leader, -1)
         return (switch[..., 0] + expected_maximum(top - moved, slopes[:, :1].expand_as(moved))).mean(-1), exact
 
     def outlook(self, options: Tensor) -> Outlook:

@@ -16,8 +16,9 @@ from torch import Tensor
 from ...core.seeds import derive
 from ...program.structure.readings import Kernel
 from ..families import FiniteFamily
+from .correlated import Correlated
 from .hashing import mix, salts
-from .parts import Blocks, Correlated
+from .parts import Blocks
 
 
 @dataclass
@@ -146,7 +147,10 @@ class Symmetry:
             self.levels.append(tuple(map(self._tensor, columns)))
             branches = [child for child, _ in children]
         self.kinds, self.tangled = self._tensor(kinds)[:, None], self._tensor(tangled).bool()[:, None]
-        self.unit = 1e-11 * (max(float(np.abs(block).max()) for block in coefficients) or 1.0)
+        # By the least stake, or a huge one that is out of the running would hide all the differences that matter.
+        self.unit = 1e-11 * min(
+            (float(np.abs(block[block != 0]).min()) for block in coefficients if block.any()), default=1
+        )
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.tensor(np.array(values, dtype=np.int64), device=self.device)

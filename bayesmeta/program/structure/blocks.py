@@ -67,11 +67,11 @@ class PriorSite:
         return values
 
     def probe_values(self, probes: Probes) -> torch.Tensor:
-        """The site's value in each probe world. A simplex rests at its first vertex."""
+        """The site's value in each probe world. A simplex rests at its likeliest vertex, as a rare one may pay much."""
         features = probes.column(self.start, self.stop)
         if self.simplex:
             blocks = features.view(len(features), -1, self.width)
-            blocks[..., 0] = 1 - blocks[..., 1:].sum(-1)
+            blocks[:, np.arange(len(self.prior)), self.prior.argmax(1)] += 1 - blocks.sum(-1)
         return self.values(features)
 
 
@@ -149,7 +149,7 @@ def probes_for(sites: list[PriorSite]) -> Probes:
     steps, owners, checks = [], [], []
     for site in sites:
         count, size = len(site.prior), site.stop - site.start
-        steps.append(np.full(size, LONG_STEP if site.family in ("normal", "gamma") else 1.0))
+        steps.append(np.full(size, 1.0 if site.simplex else LONG_STEP))
         firsts = site.start + site.width * np.arange(count)
         owners.append(np.repeat(firsts, site.width) if site.family == "finite" else np.full(size, -1))
         draws = rng.random((CHECK_ROWS, count, site.width))

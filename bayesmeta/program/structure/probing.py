@@ -14,8 +14,9 @@ from ..sandbox import sandbox
 from .tracing import Condition, Tag, Tracer, Unstructured, mark, tag_of
 
 CPU = torch.device("cpu")
-# Unbounded features are probed far out, so that a large offset can't swamp a small coefficient.
-LONG_STEP = 2.0**20
+# Scalar features are probed far out, so that no offset can swamp a small coefficient. Tracing shows that the program
+# is linear, so it can be followed past the feature's own range.
+LONG_STEP = 2.0**128
 CHECK_ROWS = 3
 _NOWHERE = np.iinfo(np.int32).max
 

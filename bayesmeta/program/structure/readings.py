@@ -90,10 +90,13 @@ class Reader:
         if kind == "Binomial" and not given[1].constant:
             raise Unstructured("a Binomial's total count is uncertain")
         trials = given[1].affine[0].ravel() if kind == "Binomial" else np.ones(len(offsets))
-        return [self._draw(kind, trials[i], offset, moves[:, i]) for i, offset in enumerate(offsets)]
+        probed = given[0].values.numpy().reshape(len(given[0].values), -1, width)
+        return [self._draw(kind, trials[i], offset, moves[:, i], probed[:, i]) for i, offset in enumerate(offsets)]
 
-    def _draw(self, kind: str, trials: float, offset: np.ndarray, moves: np.ndarray) -> Reading:
+    def _draw(self, kind: str, trials: float, offset: np.ndarray, moves: np.ndarray, probed: np.ndarray) -> Reading:
         family, block, rates = self._by_vertex(offset, moves)
+        if family == "finite":  # as the program gave them: a tiny chance doesn't survive subtraction
+            rates = probed[1 + self.groups[family].columns[block]].astype(np.float64)
         if kind == "Poisson":
             if family == "gamma" and offset[0] == 0 and rates[0, 0] > 0:
                 return Reading(family, block, (rates[0, 0],))
