@@ -2,6 +2,7 @@
 
 from . import policies, problems, search
 from .core.actions import STOP, WAIT, Stop
+from .core.contexts import shield_methods as _shield
 from .core.errors import (
     ArgumentError,
     BayesmetaError,
@@ -21,11 +22,16 @@ from .evaluation.result import Evaluation
 from .inference.belief import Belief, infer
 from .planning.dynamic import dynamic_voc
 from .planning.solver import Solution, solve
+from .policy import Policy as _Policy
 from .study.advice import Advice
 from .study.storage import StorageError
 from .study.study import Study
 from .voc.myopic import myopic_voc
 from .voc.perfect import evpi, evppi, information_gain
+
+for _kind in (Belief, Solution, _Policy, *(kind for kind in vars(policies).values() if isinstance(kind, type))):
+    _shield(_kind)
+_shield(Study, but=("run", "_compute"))  # what a study computes is the caller's own work, in their contexts
 
 __all__ = [
     "Advice",

@@ -6,6 +6,7 @@ Torch holds all of them by thread, so setting them aside touches no other thread
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -43,3 +44,18 @@ def shielded(function: Call) -> Call:
             return function(*args, **kwargs)
 
     return cast(Call, call)
+
+
+def shield_methods(kind: type, but: tuple[str, ...] = ()) -> None:
+    """Make the methods and properties of a public class `shielded`."""
+    for name, member in list(vars(kind).items()):
+        if name in but:
+            continue
+        if isinstance(member, functools.cached_property):
+            member.func = shielded(member.func)
+        elif isinstance(member, property) and member.fget:
+            setattr(kind, name, member.getter(shielded(member.fget)))
+        elif isinstance(member, classmethod):
+            setattr(kind, name, classmethod(shielded(member.__func__)))
+        elif isinstance(member, FunctionType):
+            setattr(kind, name, shielded(member))

@@ -4,12 +4,14 @@ Pyro has one of each for the whole process. Importing this module puts a switch 
 the originals except in a thread that is inside `own_handlers`.
 """
 
+import functools
 import threading
 from collections import UserList
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import pyro
 from pyro.poutine.messenger import Messenger
 from torch.distributions import Distribution
 
@@ -104,6 +106,14 @@ def switch_validation() -> None:
             setattr(kind, internals.VALIDATION, _Validation())
 
 
+@contextmanager
+def _validation_enabled(is_validate: bool = True, original: Any = pyro.validation_enabled) -> Iterator[None]:
+    """`pyro.validation_enabled`, which NUTS calls at every step of its warm-up."""
+    with original(is_validate) if _thread.handlers is internals.HANDLER_STACK else nullcontext():
+        yield
+
+
+pyro.validation_enabled = functools.update_wrapper(_validation_enabled, pyro.validation_enabled, ("__doc__",))
 _Allocator = type(internals.DIM_ALLOCATOR)
 internals.replace_handler_stack(_Handlers())
 divert(internals.DIM_ALLOCATOR)

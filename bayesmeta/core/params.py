@@ -1,6 +1,5 @@
 """Carries `pyro.param` values to another process, where they are seen without entering its param store."""
 
-import functools
 from collections import ChainMap
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -16,7 +15,7 @@ divert(pyro.get_param_store())
 
 
 class Params:
-    """The parameters as they were when this was made, with their constraints."""
+    """The parameters as they were when this was made, with their constraints. For use once it is unpickled."""
 
     def __init__(self) -> None:
         self._saved = {
@@ -24,12 +23,11 @@ class Params:
             for name, (value, constraint) in internals.stored_params().items()
         }
 
-    @functools.cached_property
-    def _tables(self) -> dict[str, Any]:
-        store = ParamStoreDict()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._saved, store = state["_saved"], ParamStoreDict()
         values, constraints = ({name: pair[part] for name, pair in self._saved.items()} for part in range(2))
         store.set_state({"params": values, "constraints": constraints})
-        return internals.tables_of(store)
+        self._tables = internals.tables_of(store)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_saved": self._saved}

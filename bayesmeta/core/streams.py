@@ -159,16 +159,17 @@ class Seeded:
     """Makes calls of one function of the user's repeatable, where it may draw as it likes.
 
     A global stream is seeded, and put back, only once the function is known to draw from it while no other
-    thread does. Finding that out takes some extra calls.
+    thread does. Finding that out takes some extra calls. `mode(seed)` is the context that seeds torch.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, mode: Callable[[int], Any] = Drawing) -> None:
+        self._mode = mode
         self._own: set[_Global] = set()
         self._shared: set[_Global] = set()
 
-    def __call__(self, function: Callable[[], Result], seed: int, mode: Callable[[int], Any] = Drawing) -> Result:
+    def __call__(self, function: Callable[[], Result], seed: int) -> Result:
         def call() -> Result:
-            with mode(seed):
+            with self._mode(seed):
                 return function()
 
         with LOCK:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core import arguments
+from ..core.contexts import shielded
 from ..core.errors import ArgumentError
 from ..core.problem import Problem
 
@@ -28,6 +29,7 @@ def _choose_best(prior: Any, observe: Any, arms: int, cost: Any) -> Problem:
     return Problem(prior, observe, range(arms), decisions=range(arms), utilities=lambda means: means, cost=cost)
 
 
+@shielded
 def bernoulli_arms(arms: int, alpha: Numbers = 1.0, beta: Numbers = 1.0, *, cost: Any = 1.0) -> Problem:
     """Arms with independent Beta(`alpha`, `beta`) success rates. A computation flips one; its rate is the utility."""
     arms = arguments.count("arms", arms)
@@ -39,6 +41,7 @@ def bernoulli_arms(arms: int, alpha: Numbers = 1.0, beta: Numbers = 1.0, *, cost
     return _choose_best(lambda: pyro.sample("rates", law), observe, arms, cost)
 
 
+@shielded
 def gaussian_arms(
     arms: int,
     mean: Numbers = 0.0,
@@ -73,6 +76,7 @@ def gaussian_arms(
     return _choose_best(prior, observe, arms, cost)
 
 
+@shielded
 def stopping() -> Problem:
     """Flip one Beta(1, 1) coin as often as is worthwhile, then guess its next flip for +1 or -1."""
 

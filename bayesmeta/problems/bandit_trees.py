@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..core import arguments
+from ..core.contexts import shielded
 from ..core.errors import ArgumentError, LimitError
 from ..core.history import History
 from ..core.problem import Problem
@@ -31,6 +32,7 @@ def _levels(depth: int, branching: int) -> list[list[Path]]:
     return [list(itertools.product(range(branching), repeat=level)) for level in range(depth + 1)]
 
 
+@shielded
 def bandit_tree(
     depth: int = 7,
     branching: int = 2,
@@ -68,6 +70,7 @@ def bandit_tree(
     )
 
 
+@shielded
 def expansion_tree(rewards: Sequence[Sequence[float]] = ((-1, 1), (-2, 2), (-4, 4)), branching: int = 2) -> Problem:
     """A tree that is known only as far as it has been expanded. A move at depth d earns one of `rewards[d]`.
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..core import arguments
+from ..core.contexts import shielded
 from ..core.errors import ArgumentError, LimitError
 from ..core.problem import Problem
 
@@ -34,6 +35,7 @@ def _choose_path(
     )
 
 
+@shielded
 def mouselab(
     branching: Sequence[int] = (3, 1, 2),
     rewards: Sequence[Sequence[float]] = ((-4, -2, 2, 4), (-8, -4, 4, 8), (-48, -24, 24, 48)),
@@ -58,12 +60,14 @@ def mouselab(
     return _choose_path(prior, lambda reward: reward, sum(levels, []), paths, repeat=False)
 
 
+@shielded
 def bernoulli_tree(height: int) -> Problem:
     """A binary tree with a fair reward of +1 or -1 on each node below the root, labelled as in `mouselab`."""
     height = arguments.count("height", height, most=9)
     return mouselab([2] * height, [(-1, 1)] * height)
 
 
+@shielded
 def goal_graph(goals: int = 2, noise_variance: float = 200.0) -> Problem:
     """Heindrich and others' planning task: 18 nodes with Normal rewards for each goal, inspected with noise.
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..core import arguments
 from ..core.best_first import Frontier
+from ..core.contexts import shielded
 from ..core.errors import ArgumentError, LimitError
 from ..core.history import History, Label, label
 from ..core.problem import Problem
@@ -109,6 +110,7 @@ class UncertainGraph(Problem):
         return self._choices(history)[0]
 
 
+@shielded
 def uncertain_graph(
     edges: Mapping[Edge, Costs],
     start: Label,
@@ -153,6 +155,7 @@ def uncertain_graph(
     return UncertainGraph(laws, start, goal, heuristic, arguments.positive("penalty", penalty))
 
 
+@shielded
 def uncertain_lattice(
     rows: int = 2, columns: int = 3, costs: Costs = (1, 4), *, penalty: float | None = None
 ) -> UncertainGraph:

@@ -41,7 +41,7 @@ def sandbox(seed: int, device: torch.device) -> Iterator[None]:
 def repeated(model: Callable[[], Any], count: int) -> list[Any]:
     """`count` draws from a user's model, the same each time."""
     Rehearsal().prior(model)
-    return Seeded()(lambda: [model() for _ in range(count)], 0, lambda seed: sandbox(seed, torch.device("cpu")))
+    return Seeded(lambda seed: sandbox(seed, torch.device("cpu")))(lambda: [model() for _ in range(count)], 0)
 
 
 @contextmanager

@@ -106,7 +106,7 @@ def _moments(
             runs[action] = [(game.evaluate(after.clone(), moves), moves) for moves in traces]
     if len(runs) < 2:
         return None
-    samples = torch.tensor([[value for value, _ in run] for run in runs.values()], dtype=torch.float64)
+    samples = torch.tensor([[value for value, _ in run] for run in runs.values()], dtype=torch.float64, device="cpu")
     levels, noise = samples.mean(1), samples.var(1).mean()
     elsewhere = []
     for action in runs:
@@ -130,8 +130,8 @@ def matched(model: Callable[[], Any]) -> TreePrior:
     names = [field.name for field in fields(TreePrior)]
     draws = repeated(model, MOMENT_DRAWS)
     try:
-        terms = torch.tensor([[float(draw[name]) for name in names] for draw in draws], dtype=torch.float64)
-        return TreePrior(*terms.std(0).tolist())
+        terms = [[float(draw[name]) for name in names] for draw in draws]
+        return TreePrior(*torch.tensor(terms, dtype=torch.float64, device="cpu").std(0).tolist())
     except (TypeError, ValueError, LookupError, RuntimeError) as error:
         raise ModelError(
             f"A tree prior returns a dict with a random number for each of {', '.join(names)} (shared may be "
