@@ -4,7 +4,7 @@ The `csv` module can't serve: it hides which cells were quoted, and its limit on
 """
 
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from .errors import HistoryError
@@ -12,7 +12,7 @@ from .errors import HistoryError
 BREAK = re.compile(r"\r\n?|\n")
 _QUOTED = r'"(?P<quoted>[^"]*(?:""[^"]*)*)"(?!")'
 
-Meaning = Callable[[list[str]], Hashable]  # the result that some cells would record as a row, or None
+Meaning = Callable[[Sequence[str]], Hashable]  # the result that some cells would record as a row, or None
 
 
 class Record(NamedTuple):
@@ -77,14 +77,14 @@ class Splitter:
         if any(above) and above == below and is_whole(lines[0]):
             raise self._stray(record.line, f"stands alone, as one does on line {record.line + len(lines) - 1}")
 
-    def readings(self, line: str) -> list[list[str]]:
+    def readings(self, line: str) -> set[tuple[str, ...]]:
         """The cells of one line by itself: if its lone and unmatched quotes mean nothing, and if none do."""
         wary = []
         for cell in self._wary_cell.finditer(line):
             wary.append(_text(cell))
             if not cell["end"]:
                 break
-        return [[cell.strip().strip('"') for cell in cells] for cells in (wary, line.split(self.delimiter))]
+        return {tuple(cell.strip().strip('"') for cell in cells) for cells in (wary, line.split(self.delimiter))}
 
     def _stray(self, line: int, fault: str) -> HistoryError:
         return HistoryError(

@@ -5,7 +5,7 @@ import io
 import os
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -63,8 +63,9 @@ def read_csv(path: Any, problem: Any, empty: Any, decimal: str | None, encoding:
             f"Can't read {name} as text ({error}). Save it as 'CSV UTF-8', or pass its encoding=."
         ) from None
     lines = BREAK.split(text, maxsplit=HEADER_WITHIN)
-    start, delimiter = _header(lines, name)
+    place, delimiter = _header(lines, name)
     splitter = Splitter(delimiter, name)
+    start = _header_start(lines[:HEADER_WITHIN], place, splitter)
     header, *records = splitter.records("\n".join(lines[start:]), start + 1)
     width = max(len(record.cells) for record in (header, *records))
     numbered = ((f"Line {record.line} (data row {n}) of {name}", record) for n, record in enumerate(records, 1))
@@ -73,8 +74,8 @@ def read_csv(path: Any, problem: Any, empty: Any, decimal: str | None, encoding:
     with _blaming(f"Line {header.line} of {name}"):
         sheet = _Sheet(header.cells)
     reader = _Reader(problem, sheet, rows, decimal, delimiter)
-    if len(header.doubtful) > 1:  # were its quote a stray one, the first line would be the whole header
-        for names in splitter.readings(header.doubtful[0]):
+    if len(header.doubtful) > 1:  # were its quote a stray one, one line would be the whole header
+        for names in sorted(splitter.readings(lines[place])):
             splitter.check(header, width, partial(reader.meaning, [empty], names=names))
     elif rows:
         splitter.check(header, width, partial(reader.meaning, [empty], rows[0][1]))
@@ -97,6 +98,16 @@ def _header(lines: list[str], name: str) -> tuple[int, str]:
     raise HistoryError(
         f"Found no header with the columns 'computation' and 'outcome' in {name}, which starts with {brief(lines[:2])}."
     )
+
+
+def _header_start(lines: list[str], place: int, splitter: Splitter) -> int:
+    """Where the header begins, which is above its `place` if a quoted name has line breaks in it."""
+    for start in range(place):
+        with suppress(HistoryError):  # a stray quote in the title
+            record = next(splitter.records("\n".join(lines[start:]), start + 1))
+            if start + len(record.doubtful) > place and "computation" in map(_column, record.cells):
+                return start
+    return place
 
 
 def _column(name: Any) -> str:
@@ -156,12 +167,12 @@ class _Reader:
             with _blaming(where):
                 step = self._step(self._sheet, cells, history)
             around = history, (history := history.then(*step))
-            check(number, partial(self.meaning, around))
+            check(number, partial(self.meaning, around if self._problem.reads_history else around[:1]))
         if (objection := self._model.objection(history)) is not None:
             raise HistoryError(f"{self._rows[objection[0]][0]}{objection[1]} Nothing was imported.")
         return history
 
-    def meaning(self, histories: Iterable[Any], cells: Sequence[Any], names: list[str] | None = None) -> Hashable:
+    def meaning(self, histories: Iterable[Any], cells: Sequence[Any], names: Sequence[str] | None = None) -> Hashable:
         """What `cells` would record after one of `histories`, under the header or `names`. None if they are no row."""
         for history in histories:
             try:
