@@ -92,7 +92,7 @@ def _parts(outcome: Any) -> dict[Any, Any]:
 
 def _named(theta: Any) -> Iterator[tuple[str, torch.Tensor]]:
     for path, values in tree_flatten_with_path(theta)[0]:
-        keys = [str(*astuple(key)) for key in path]
+        keys = [str(*astuple(key)) for key in path]  # type: ignore[call-overload]
         yield (
             "_".join(keys if isinstance(theta, Mapping) or hasattr(theta, "_fields") else ["theta", *keys]),
             values,
