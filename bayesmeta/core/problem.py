@@ -17,6 +17,8 @@ from .rehearsal import Rehearsal
 
 MAX_LABELS = 100_000
 REHEARSED_DECISIONS = 256
+ARGUMENTS = ["prior", "observe", "computations", "decisions", "utility", "utilities", "loss", "cost", "certificate"]
+ARGUMENTS += ["repeat", "order_matters"]
 
 Labels = Iterable[Label] | Callable[[History], Iterable[Label]]
 
@@ -59,29 +61,50 @@ class Problem:
         certificate: Callable[[History], Any] | None = None,
         order_matters: bool = True,
     ) -> None:
-        _check_stakes(decisions, utility, utilities, loss)
-        _check_call("prior", prior, "")
-        self.kernel_reads_history = _check_call("observe", observe, "theta, computation", history=True)
-        self.cost_reads_history = callable(cost) and _check_call("cost", cost, "computation", history=True)
-        if certificate is not None:
-            _check_call("certificate", certificate, "history")
-        if not isinstance(repeat, bool) or not isinstance(order_matters, bool):
-            raise ArgumentError(f"repeat and order_matters are True or False: {repeat!r}, {order_matters!r}.")
-        self.prior, self.observe = prior, observe
-        self.computations = _declared("computations", computations)
-        self.decisions = None if decisions is None else _declared("decisions", decisions)
+        self._analyses: dict[Any, Any] = {}
+        self.revision = 0  # how many times an argument has been set
         self.utility, self.utilities, self.loss = utility, utilities, loss
+        _check_stakes(decisions, utility, utilities, loss)
+        self.prior, self.observe, self.certificate = prior, observe, certificate
         self.cost = dict(cost) if isinstance(cost, Mapping) else cost
-        self.repeat, self.certificate, self.order_matters = repeat, certificate, order_matters
-        self._fixed = None if callable(self.computations) else frozenset(self.computations)
-        if self.decisions == ():
+        self.computations: Any = computations
+        self.decisions: Any = decisions
+        self.repeat, self.order_matters = repeat, order_matters
+        self.check()
+
+    kernel_reads_history: bool
+    cost_reads_history: bool
+    _fixed: frozenset[Label] | None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = vars(self)
+        if name == "prior":
+            _check_call(name, value, "")
+        elif name == "observe":
+            own["kernel_reads_history"] = _check_call(name, value, "theta, computation", history=True)
+        elif name == "cost":
+            own["cost_reads_history"] = callable(value) and _check_call(name, value, "computation", history=True)
+            if not (callable(value) or isinstance(value, Mapping)):
+                positive(name, value)
+        elif name == "certificate" and value is not None:
+            _check_call(name, value, "history")
+        elif name == "computations":
+            value = _declared(name, value)
+            own["_fixed"] = None if callable(value) else frozenset(value)
+        elif name == "decisions" and value is not None and (value := _declared(name, value)) == ():
             raise ArgumentError("decisions is empty. There must be something to decide.")
-        if not callable(cost):
-            if not isinstance(cost, Mapping):
-                positive("cost", cost)
-            else:
-                for computation in cost if callable(self.computations) else self.computations:
-                    self.cost_of(computation, History())
+        elif name in ("repeat", "order_matters") and not isinstance(value, bool):
+            raise ArgumentError(f"repeat and order_matters are True or False, but {name} is {brief(value)}.")
+        super().__setattr__(name, value)
+        if name in ARGUMENTS:
+            own["revision"] = own.get("revision", 0) + 1
+
+    def check(self) -> None:
+        """Refuse arguments that don't go together, as they may not after one of them has been set."""
+        _check_stakes(self.decisions, self.utility, self.utilities, self.loss)
+        if isinstance(self.cost, Mapping):
+            for computation in self.cost if callable(self.computations) else self.computations:
+                self.cost_of(computation, History())
 
     @property
     def reads_history(self) -> bool:
@@ -167,12 +190,12 @@ class Problem:
                 state[name] = type(value)(WithParams.of(value.target, params))
             elif callable(value):
                 state[name] = WithParams.of(value, params)
-        return state
+        return state | {"_analyses": {}}
 
     def __copy__(self) -> "Problem":
         # Unlike a pickle, a copy goes on reading this process's parameters.
         twin = object.__new__(type(self))
-        vars(twin).update({name: getattr(self, name) for name in self.__getstate__()})
+        vars(twin).update({name: getattr(self, name) for name in self.__getstate__()}, _analyses={})
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Problem":

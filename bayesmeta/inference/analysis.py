@@ -1,16 +1,17 @@
 """Chooses how to do inference for a problem, and remembers what it learned about the program."""
 
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from threading import get_ident
+from typing import Any, TypeVar
 
 import torch
 
 from ..core.arguments import brief
-from ..core.errors import ArgumentError, InferenceError
+from ..core.errors import ArgumentError, InferenceError, ModelError
 from ..core.history import History
 from ..core.problem import Problem
-from ..program.promotion import distrust_constants
-from ..program.runner import Program
+from ..program.changes.watch import Watch
 from ..program.structure.finder import Structure
 from ..program.structure.tracing import Unstructured
 from .conjugate import ConjugatePosterior
@@ -24,27 +25,77 @@ KERNELS_CHECKED = 256
 METHODS = ("auto", "exact", "smc", "nuts", "svi")
 
 
+Result = TypeVar("Result")
+_CPU = torch.device("cpu")
+
+
+class ModelChanged(ModelError):
+    """Something that was made from a model is used after the model has changed."""
+
+    @classmethod
+    def by(cls, change: str) -> "ModelChanged":
+        return cls(
+            f"The model has changed since this belief was made: {change}. Make a belief for the model as it is "
+            "now with `infer(belief.problem, belief.history)`, and solve or plan again from that; or undo the change."
+        )
+
+
 class Analysis:
-    """One problem's program on one device. The problem's functions must not change once it is used."""
+    """One problem's program on one device, as the model stood when it was made.
+
+    Attributes:
+        closed: Whether every posterior is known to be conjugate, so that finding one runs none of the user's code.
+    """
 
     def __init__(self, problem: Problem, device: torch.device) -> None:
-        self.problem, self.program = problem, Program(problem, device)
+        problem.check()
+        self.watch = Watch(problem, device)
+        self.problem, self.program, self.closed = problem, self.watch.program, False
 
     @staticmethod
-    def of(problem: Problem, device: Any) -> "Analysis":
+    def of(problem: Problem, device: Any, history: History = History()) -> "Analysis":
+        """The analysis of the model as it is now: the one that was kept, if it still holds."""
+        device = _CPU if device is None else Analysis._device(device)
+        known = problem._analyses.get(device)
+        if known is None or (get_ident() not in known.watch.callers and known.watch.change(history)):
+            known = problem._analyses[device] = Analysis(problem, device)
+        return known
+
+    def call(self, work: Callable[[], Result], *, check: bool = True) -> Result:
+        """`work()` as one public call, which may run the model. Calls that it makes don't repeat the check."""
+        watch = self.watch
+        if get_ident() in watch.callers:
+            return work()
+        if check and (change := watch.change()):
+            raise ModelChanged.by(change)
+        watch.begin()
         try:
-            device = torch.device("cpu" if device is None else device)
+            return work()
+        finally:
+            watch.end()
+
+    def confirm(self, choice: Any) -> None:
+        """Raise if the computation or decision that a call chose has changed in a way that only running it shows."""
+        if not self.watch.confirm([choice]):
+            raise ModelChanged.by(f"it gives other results for {brief(choice)}")
+
+    @property
+    def linear(self) -> bool:
+        """Whether the utility is already known to be linear."""
+        prior = self._conjugate
+        return not isinstance(prior, str) and isinstance(vars(prior.structure).get("utility"), tuple)
+
+    @staticmethod
+    def _device(device: Any) -> torch.device:
+        try:
+            device = torch.device(device)
         except (RuntimeError, TypeError):
             raise ArgumentError(f"device must be such as 'cpu' or 'cuda', not {brief(device)}.") from None
         if device.type != "cpu":
             if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
                 raise ArgumentError(f"device {str(device)!r} is not available: use 'cpu' or a CUDA device.")
             device = torch.device("cuda", device.index or 0)
-        distrust_constants()
-        known = vars(problem).setdefault("_analyses", {})
-        if device not in known:
-            known[device] = Analysis(problem, device)
-        return known[device]
+        return device
 
     @cached_property
     def _conjugate(self) -> ConjugatePosterior | str:
@@ -87,15 +138,18 @@ class Analysis:
         prior = self._conjugate
         if isinstance(prior, str):
             raise Unstructured(prior)
+        if self.closed:
+            return prior.conditioned(history)
         structure = prior.structure
         finite = list(structure.groups) == ["finite"]
         simple = finite and (self.problem.reads_history or len(structure.groups["finite"].prior) == 1)
         if simple and self._enumerated is not None:
             raise Unstructured("enumeration is as quick")
         try:
-            structure.kernels(self.problem.available(history), history)
+            structure.kernels(available := self.problem.available(history), history)
             if finite and isinstance(structure.utility, str) and self._enumerated is not None:
                 raise Unstructured(structure.utility)
+            self.closed = not self.problem.reads_history and len(available) == len(self.problem.computations)
         except Unstructured:
             if not history or (finite and self._enumerated is not None):
                 raise

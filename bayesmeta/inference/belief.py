@@ -3,21 +3,21 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, partial, wraps
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
 from ..core import arguments, seeds
 from ..core.errors import HistoryError
-from ..core.estimates import Estimate
+from ..core.estimates import Estimate, Values
 from ..core.history import History, Label, Step, label
 from ..core.problem import Problem
 from ..program.runner import Program
 from ..program.structure.tracing import Unstructured
 from ..program.worlds import Worlds
-from .analysis import METHODS, Analysis
+from .analysis import METHODS, Analysis, ModelChanged
 from .batched.base import Beliefs
 from .batched.product import ProductBeliefs
 from .batched.state import State
@@ -36,6 +36,31 @@ MAX_HISTORY = 1_000_000
 SUMMARY_DRAWS = 2**15
 
 Result = TypeVar("Result")
+Call = TypeVar("Call", bound=Callable[..., Any])
+
+
+def checked(function: Call, exempt: Callable[["Belief"], bool] = lambda _: False) -> Call:
+    """Make `function(belief, ...)` a public call, which raises if the model has changed since the belief was made."""
+
+    @wraps(function)
+    def call(belief: "Belief", *args: Any, **options: Any) -> Any:
+        arguments.instance("belief", belief, Belief)
+        if exempt(belief):
+            return function(belief, *args, **options)
+        result = belief.analysis.call(lambda: function(belief, *args, **options))
+        if isinstance(result, Values):
+            belief.analysis.confirm(result.best)
+        return result
+
+    return cast(Call, call)
+
+
+def _checked_update(function: Call) -> Call:
+    return checked(function, lambda belief: belief.self_contained)
+
+
+def _checked_summary(function: Call) -> Call:
+    return checked(function, lambda belief: belief.self_contained and belief.analysis.linear)
 
 
 @dataclass(frozen=True)
@@ -80,6 +105,7 @@ class Belief:
         return self._pending
 
     @cached_property
+    @_checked_update
     def available(self) -> tuple[Label, ...]:
         """The computations that may run next. One that runs only once is left out while it is pending."""
         barred = () if self.problem.repeat else self.pending
@@ -93,6 +119,7 @@ class Belief:
         )
 
     @property
+    @_checked_summary
     def diagnostics(self) -> Mapping[str, Any]:
         """The `engine` used, the `reason` for it, and that engine's own checks."""
         found = {**self.posterior.diagnostics, "engine": self.posterior.method, "reason": self._fit[1]}
@@ -102,11 +129,14 @@ class Belief:
         return MappingProxyType(found)
 
     @cached_property
+    @_checked_summary
     def decision(self) -> Any:
         """What stopping now takes: the Bayes decision, or one that is certified."""
-        return self._summary.decisions()[0]
+        self.analysis.confirm(decision := self._summary.decisions()[0])
+        return decision
 
     @cached_property
+    @_checked_summary
     def risk(self) -> float:
         """R(H), the expected loss of the Bayes decision."""
         if self.linear is not None and self.problem.loss is not None:
@@ -119,34 +149,43 @@ class Belief:
         return 0.0 - float(best_value(population.weights @ table, stakes.logarithmic))
 
     @cached_property
+    @_checked_summary
     def certifies(self) -> bool:
         """Whether some decision is proved to have zero loss. Particles alone never prove it."""
         return bool(self._summary.certified()[0])
 
+    @_checked_update
     def update(self, computation: Label, outcome: Any) -> "Belief":
         """The belief after `computation` showed `outcome`."""
         history = self.history.then(computation, outcome)
         self.problem.check_available(history, len(self.history))
+        if not self.self_contained:
+            self.analysis.confirm(history[-1][0])
         return self.at(history).fitted()
 
+    @checked
     def sample(self, n: int, *, seed: int | None = None) -> Any:
         """`n` draws of Θ, with leading dimension `n`."""
         return self.worlds(arguments.count("n", n, most=MAX_DRAWS), seeds.resolve(seed)).theta
 
+    @checked
     def predict(self, computation: Label, n: int, *, seed: int | None = None) -> Any:
         """`n` draws of what `computation` would show, with leading dimension `n`."""
         computation, seed = label(computation), seeds.resolve(seed)
         if computation not in (available := self.problem.available(self.history)):
             raise HistoryError(f"Computation {computation!r} is not available: {arguments.brief(available)} are.")
+        self.analysis.confirm(computation)
         worlds = self.worlds(arguments.count("n", n, most=MAX_DRAWS), seed)
         outcomes = self.program.simulate(worlds, computation, self.history, seeds.derive(seed, "predict"))
         return self.program.layout(computation, self.history).unflatten(outcomes)
 
+    @checked
     def to_arviz(self, *, seed: int | None = None) -> Any:
         """The posterior, posterior predictive, observed data and diagnostics, for ArviZ."""
         seed = self._seed("arviz") if seed is None else seeds.resolve(seed)
         return to_arviz(self.program, self.posterior, self.history, self.available, seed)
 
+    @checked
     def __reduce__(self) -> Any:
         # Inference is repeated where it is unpickled, since what it made refers to the user's functions.
         _, method, particles, seed = vars(self._settings).values()
@@ -154,10 +193,24 @@ class Belief:
         return fit, (self.problem, self.history)
 
     def __repr__(self) -> str:
-        stopping = f"decision={self.decision!r}, risk={self.risk:.4g}"
-        return f"Belief(steps={len(self.history)}, method={self.method!r}, {stopping})"
+        try:
+            state = f"method={self.method!r}, decision={self.decision!r}, risk={self.risk:.4g}"
+        except ModelChanged:
+            state = "of a model that has since changed"
+        return f"Belief(steps={len(self.history)}, {state})"
 
     # What follows serves the rest of the package.
+
+    @property
+    def analysis(self) -> Analysis:
+        """What was learned about the model that this belief is true to."""
+        return self._settings.analysis
+
+    @property
+    def self_contained(self) -> bool:
+        """Whether updates need nothing that could have changed, and so stay true to that model without a check."""
+        analysis = self._settings.analysis
+        return analysis.closed and self._settings.method in ("auto", "exact") and not analysis.watch.reassigned
 
     @property
     def program(self) -> Program:
@@ -173,6 +226,7 @@ class Belief:
         return seeds.derive(self._settings.seed, purpose, len(self.history))
 
     @cached_property
+    @_checked_update
     def _fit(self) -> tuple[Posterior, str]:
         (earlier, reason), settings = self._earlier, self._settings
         vars(self)["_earlier"] = (None, "")  # so that a long chain of updates doesn't keep every posterior
@@ -242,6 +296,7 @@ class Belief:
             if "normal" in posterior.families and posterior.gaussian.independent:
                 yield ProductBeliefs.of(posterior, correlated=True)
 
+    @checked
     def plan(self, budget: float, work: Callable[[State], Result]) -> Result:
         """`work(root)` on the quickest batched form of this belief that covers every kernel it meets."""
 
@@ -279,4 +334,6 @@ def infer(
     history = History(history)
     arguments.count("len(history)", len(history), least=0, most=MAX_HISTORY)
     problem.check_available(history)
-    return Belief(Settings(Analysis.of(problem, device), method, particles, seeds.resolve(seed)), history).fitted()
+    analysis = Analysis.of(problem, device, history)
+    belief = Belief(Settings(analysis, method, particles, seeds.resolve(seed)), history)
+    return belief.fitted() if belief.self_contained else analysis.call(belief.fitted, check=False)

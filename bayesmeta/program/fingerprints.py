@@ -70,7 +70,7 @@ class _Watched(History):
         return self.history.outcomes(computation)
 
 
-class _Recording(TorchFunctionMode):
+class Recording(TorchFunctionMode):
     """Logs the operations on tensors that depend on the world. Others enter the log by their values."""
 
     def __init__(self) -> None:
@@ -153,7 +153,7 @@ class Fingerprints:
 
     def _traced(self, computation: Label, history: History) -> Hashable | None:
         self.runs += 1
-        recording, watched = _Recording(), _Watched(history)
+        recording, watched = Recording(), _Watched(history)
         theta = tree_map_only(torch.Tensor, lambda leaf: recording.follow(leaf.clone()), self.program.prior.example)
 
         def supply(name: str, law: Any) -> torch.Tensor:

@@ -11,6 +11,7 @@ from ..core.history import Label, label
 from ..core.problem import Problem
 from ..core.rehearsal import Rehearsal
 from .batching import Guarded, Mapper
+from .changes.generators import no_own_draws
 from .prior import Prior
 from .rows import columns, distinct_rows, rounded
 from .sandbox import sandbox
@@ -65,7 +66,8 @@ class Functions:
         body = lambda world: as_tensors("the target", function(world.theta()))
         key = ("target", getattr(function, "__code__", id(function)))
         self._rehearsal.once(key, function)
-        result = self._plain(key, "the target", body, worlds, 1)
+        with no_own_draws("the target", function):
+            result = self._plain(key, "the target", body, worlds, 1)
         if any(leaf.isnan().any() for leaf in tree_leaves(result)):
             raise ModelError("The target is NaN in some worlds.")
         return result

@@ -102,7 +102,8 @@ def as_tensors(who: str, result: Any) -> Any:
     return convert(result) if isinstance(result, torch.Tensor) else tree_map(convert, result)
 
 
-def _untracked(who: str) -> ModelError:
+def untracked(who: str) -> ModelError:
+    """The error for a function that is random outside Pyro."""
     return ModelError(
         f"{who} is random, or keeps state, outside its sample sites (numpy.random, random, torch.rand, "
         "`.sample()` or a subsampled plate), where inference can't see it. Draw with Pyro instead, as in "
@@ -120,7 +121,7 @@ def only_site_randomness(who: str, draws: bool) -> Iterator[None]:
     before = alone and global_states(), draws or streams().position()
     yield
     if (alone and global_states(), draws or streams().position()) != before:
-        raise _untracked(who)
+        raise untracked(who)
 
 
 def check_repeatable(who: str, compute: Callable[[], Any], times: int) -> None:
@@ -128,10 +129,10 @@ def check_repeatable(who: str, compute: Callable[[], Any], times: int) -> None:
     before, position = global_states(), streams().position()
     first, *later = (tree_leaves(compute()) for _ in range(times))
     if streams().position() != position or draws_by_itself(compute, before):
-        raise _untracked(who)
+        raise untracked(who)
     for leaves in later:
         if len(leaves) != len(first) or not all(map(_same, first, leaves)):
-            raise _untracked(who)
+            raise untracked(who)
 
 
 def _same(a: torch.Tensor, b: torch.Tensor) -> bool:

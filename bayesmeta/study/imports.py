@@ -16,10 +16,10 @@ class TableModel:
 
     def __init__(self, problem: Problem) -> None:
         arguments.instance("problem", problem, Problem)
-        self._problem = problem
+        self._problem, self._analysis = problem, Analysis.of(problem, None)
 
     def layout(self, computation: Label, history: History) -> Layout:
-        return Analysis.of(self._problem, None).program.layout(computation, history)
+        return self._analysis.call(lambda: self._analysis.program.layout(computation, history), check=False)
 
     def objection(self, history: History) -> tuple[int, str] | None:
         try:

@@ -3,29 +3,36 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeVar
 
 from ..core import seeds
 from ..core.arguments import brief
-from ..core.errors import ArgumentError, HistoryError
+from ..core.errors import ArgumentError, BayesmetaError, HistoryError, ModelError
 from ..core.history import History, Label, named_step
 from ..core.objectives import Objective
 from ..core.problem import Problem
+from ..inference.analysis import Analysis, ModelChanged
 from ..inference.belief import Belief, infer
 from ..planning.certificates import check_certifiable
-from .fingerprint import difference, fingerprint
+from .fingerprint import Fingerprint, difference, fingerprint
 from .ledger import Event, Ledger
 from .storage import Storage
 
 INFERENCE_OPTIONS = ("method", "particles", "seed", "device")
 MAX_PLACES_TRIED = 16
 
+Result = TypeVar("Result")
+
 
 class Journal:
-    """The state of one study. Its belief is a function of the events alone, wherever they were recorded."""
+    """The state of one study. Its belief is a function of the model and the events, wherever they were recorded.
+
+    Attributes:
+        analysis: That of the model as it last stood; None if a stored study's model is refused.
+    """
 
     def __init__(
         self,
@@ -42,7 +49,12 @@ class Journal:
         self.inference = {name: value for name, value in (inference or {}).items() if value is not None}
         self.storage = None if path is None else Storage(path)
         self.lock = threading.RLock()
-        self._labels = None if callable(problem.computations) else {c: c for c in problem.computations}
+        self._known_labels: tuple[Any, dict[Label, Label]] = None, {}
+        self.analysis: Analysis | None = None
+        with suppress(ModelError):  # the results can be read all the same
+            self.analysis = Analysis.of(problem, self.inference.get("device"))
+        self._opened_with = self.analysis
+        self._fingerprint: Fingerprint | None = None
         self.ledger = Ledger()
         self._fitted: tuple[Belief, tuple[int, int]] | None = None  # and the anchor and rewrites that it is for
         header = self.storage.header() if self.storage else None
@@ -57,6 +69,7 @@ class Journal:
             self.storage.create(own, events)
             header = self.storage.header()
         self._check_same(self.storage, header, own, past)
+        self._fingerprint = header["problem"]
         if header["seed"] != self.seed or len(self.ledger.events) != len(events):
             self._fitted = None  # another process created the study first
         self.seed = header["seed"] if seed is None else self.seed
@@ -124,11 +137,44 @@ class Journal:
                     return event
             return None
 
+    def call(self, work: Callable[[], Result]) -> Result:
+        """`work()` under the model as it is now. A stored study refuses a model that isn't its file's."""
+        with self.lock:
+            try:
+                return self._current().call(work, check=False)
+            except ModelChanged:  # it showed only in the computation that was chosen
+                return self._current().call(work, check=False)
+
+    def _current(self) -> Analysis:
+        analysis = Analysis.of(self.problem, self.inference.get("device"))
+        if analysis is not self.analysis:
+            if self._fingerprint and (aspect := difference(self._fingerprint, fingerprint(self.problem))):
+                raise ModelError(
+                    f"The model has changed in its {aspect}, so it is not the one that this study's file is for. "
+                    "tell() still records results. Undo the change, or start a study at another path with "
+                    "history=old_study.history."
+                )
+            self.analysis, self._fitted = analysis, None
+        return analysis
+
+    @property
+    def _labels(self) -> dict[Label, Label] | None:
+        """The problem's own label for each computation, if they are a fixed list."""
+        if callable(computations := self.problem.computations):
+            return None
+        if computations is not self._known_labels[0]:
+            self._known_labels = computations, {c: c for c in computations}
+        return self._known_labels[1]
+
     def infer(self, history: History) -> Belief:
         return infer(self.problem, history, **{"seed": seeds.derive(self.seed, "inference"), **self.inference})
 
     def belief(self) -> Belief:
-        """The belief at the ledger's history: inferred at its anchor, and updated a step at a time since."""
+        """The belief at the ledger's history, under the model as it is now."""
+        return self.call(self._belief)
+
+    def _belief(self) -> Belief:
+        """Inferred at the ledger's anchor, and updated a step at a time since."""
         with self.lock:
             ledger, history = self.ledger, self.ledger.history
             basis = (ledger.anchor, ledger.rewrites)
@@ -152,7 +198,29 @@ class Journal:
             )
         return labels[computation]
 
-    def _admitted(self, event: Event) -> tuple[Event, Belief]:
+    def _admitted(self, event: Event) -> tuple[Event, Belief | None]:
+        """A result as it is to be recorded, and the belief that follows if the model can judge it."""
+        if self._fitted is not None and self._fitted[0].self_contained:
+            with suppress(BayesmetaError):  # a change to the model is then found when the belief is next used
+                return self._placed(event)
+        try:
+            return self.call(lambda: self._placed(event))
+        except BayesmetaError:
+            if not self._lost_its_model():
+                raise
+        self.ledger.with_result(event)  # which refuses what is no outcome at all
+        return replace(event, refit=True), None
+
+    def _lost_its_model(self) -> bool:
+        """Whether the model has changed into one that can't be used with the results so far."""
+        if self._opened_with is None or not self._opened_with.watch.change():
+            return False
+        with suppress(BayesmetaError):
+            self.belief()
+            return False
+        return True
+
+    def _placed(self, event: Event) -> tuple[Event, Belief]:
         """A result in the place where it fits, and the belief that follows. Raises if it fits nowhere."""
         order, errors = self.ledger.order, []
         places = [event.place or 0]
@@ -180,7 +248,7 @@ class Journal:
                 if self._labels is None or (event.computation in ledger.told and not self.problem.repeat):
                     self.problem.check_available(history, len(ledger.history))
                 sampled = self.inference.get("method", "auto") not in ("auto", "exact")
-                if not sampled and (earlier := self.belief()).method == "exact":
+                if not sampled and (earlier := self._belief()).method == "exact":
                     return event, earlier.at(history).fitted()
             return replace(event, refit=True), self.infer(history)
 

@@ -6,7 +6,6 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from ..core import arguments, seeds, tables
@@ -64,8 +63,9 @@ class Study:
         check_objective(objective)
         self.problem, self.objective, self._chooser = problem, objective, Chooser(policy)
         self._journal = Journal(problem, objective, History(history), path, seed, inference)
-        self._planned: tuple[int, Move] | None = None  # with the revision that it is for
-        self._advised: tuple[int, Advice] | None = None
+        self._planned: tuple[Any, Move] | None = None  # with the revision and the model that it is for
+        self._advised: tuple[Any, Advice] | None = None
+        self._start: Belief | None = None
 
     @property
     def history(self) -> History:
@@ -122,18 +122,22 @@ class Study:
         return seeds.derive(self._journal.seed, "choice", ledger.revision)
 
     def _move(self, ledger: Ledger) -> Move:
-        if self._planned is None or self._planned[0] != ledger.revision:
-            move = self._chooser.move(self._belief(ledger), self._left(ledger), self._seed(ledger))
-            self._planned = ledger.revision, move
+        belief = self._belief(ledger)
+        if self._planned is None or self._planned[0] != (ledger.revision, belief.analysis):
+            move = self._chooser.move(belief, self._left(ledger), self._seed(ledger))
+            self._planned = (ledger.revision, belief.analysis), move
+        belief.analysis.confirm(self._planned[1].choice)
         return self._planned[1]
 
     def recommend(self) -> Advice:
         """What `ask()` would return, with the values and reasons. It changes nothing."""
-        with self._journal.lock:
-            ledger = self._journal.sync()
-            if self._advised is None or self._advised[0] != ledger.revision:
-                self._advised = ledger.revision, self._advice(ledger)
-            return self._advised[1]
+        return self._journal.call(lambda: self._recommended(self._journal.sync()))
+
+    def _recommended(self, ledger: Ledger) -> Advice:
+        basis = ledger.revision, self._journal.analysis
+        if self._advised is None or self._advised[0] != basis:
+            self._advised = basis, self._advice(ledger)
+        return self._advised[1]
 
     def _advice(self, ledger: Ledger) -> Advice:
         move, belief, left, seed = (
@@ -153,16 +157,17 @@ class Study:
             evpi=perfect,
             certified=settled(belief, left) and (move.stop is None or move.stop.decision == belief.decision),
             exact_belief=belief.method == "exact",
-            surprises=surprises(self._prior, belief, ledger.order, seed) if belief.history else (),
+            surprises=surprises(self._prior(belief), belief, ledger.order, seed) if belief.history else (),
             pending=ledger.pending,
             spent=spent,
             objective=left,
             _course=lambda: (self._risks(belief, spend, spent), _asked_values(events)),
         )
 
-    @cached_property
-    def _prior(self) -> Belief:
-        return infer(self.problem, seed=self._journal.seed, device=self._journal.inference.get("device"))
+    def _prior(self, belief: Belief) -> Belief:
+        if self._start is None or self._start.analysis is not belief.analysis:
+            self._start = infer(self.problem, seed=self._journal.seed, device=self._journal.inference.get("device"))
+        return self._start
 
     def _risks(self, belief: Belief, spend: list[float], spent: float) -> list[Point]:
         """The risk after evenly spaced numbers of results, from the history that the study began with."""
@@ -170,7 +175,7 @@ class Study:
         stride = math.ceil(max(1, len(history) - past) / PLOTTED_RISKS[belief.method == "exact"])
         points, earlier = [], None
         for length in range(past, len(history), stride):
-            earlier = earlier.at(history[:length]) if earlier else self._journal.infer(history[:length])
+            earlier = earlier.at(history[:length]) if earlier else belief.instead(history[:length])
             points.append((spend[length - 1] if length else 0.0, earlier.risk))
         return [*points, (spent, belief.risk)]
 
@@ -199,7 +204,7 @@ class Study:
             value = None if move.values is None else move.values[computation].value
             return Event("ask", len(ledger.records), computation, cost=cost, value=value, worker=workers.current())
 
-        event = self._journal.commit(propose)
+        event = self._journal.commit(lambda ledger: self._journal.call(lambda: propose(ledger)))
         return event if event is not None and event.kind == "ask" else moves[-1].choice
 
     def tell(self, computation: Label, outcome: Any, *, cost: float | None = None, step: int | None = None) -> None:

@@ -12,7 +12,7 @@ from ..core.estimates import Estimate, Values
 from ..core.history import Label
 from ..core.objectives import Objective, check_objective
 from ..inference.batched.product import ProductBeliefs
-from ..inference.belief import Belief
+from ..inference.belief import Belief, checked
 from ..program.structure.tracing import Unstructured
 from .sampled import sampled_myopic
 
@@ -40,6 +40,7 @@ def closed_forms(
     return {}
 
 
+@checked
 def myopic_voc(belief: Belief, objective: Objective | None = None, *, seed: int | None = None) -> Values:
     """R(H) - E R(H') for each computation, less its price under a `Price`.
 

@@ -9,7 +9,7 @@ from ..core import arguments, seeds
 from ..core.errors import ArgumentError
 from ..core.estimates import Estimate, Values
 from ..inference.batched.product import ProductBeliefs
-from ..inference.belief import Belief
+from ..inference.belief import Belief, checked
 from .information import sampled_information
 from .myopic import affordable, closed_forms
 from .sampled import sampled_evpi, sampled_evppi
@@ -22,20 +22,21 @@ def _check_target(target: Any) -> None:
         raise ArgumentError(f"target must be a function of theta, not {arguments.brief(target)}.")
 
 
+@checked
 def evpi(belief: Belief, *, seed: int | None = None) -> Estimate:
     """The value of learning Θ exactly before deciding. No set of computations is worth more."""
-    arguments.instance("belief", belief, Belief)
     seed = seeds.resolve(seed)
     return belief.regret(seed) or sampled_evpi(belief.program, belief.posterior, belief.history, seed)
 
 
+@checked
 def evppi(belief: Belief, target: Target, *, seed: int | None = None) -> Estimate:
     """The value of learning `target(theta)` exactly before deciding."""
-    arguments.instance("belief", belief, Belief)
     _check_target(target)
     return sampled_evppi(belief.program, belief.posterior, belief.history, target, seeds.resolve(seed))
 
 
+@checked
 def information_gain(belief: Belief, target: Target | None = None, *, seed: int | None = None) -> Values:
     """I(Z; Y | H) in nats for each computation, where Z is `target(theta)`, or all of Θ without one."""
     costs, seed = affordable(belief, None), seeds.resolve(seed)

@@ -1,0 +1,1 @@
+"""Notices that a model has changed since it was analysed."""
