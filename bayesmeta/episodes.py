@@ -9,6 +9,9 @@ from torch import Tensor
 from .core.errors import LimitError
 from .core.estimates import TIE_TOLERANCE
 from .core.objectives import Objective
+from .core.seeds import derive
+from .inference.batched.base import Uniforms, padded
+from .inference.batched.hashing import mix, uniforms
 from .inference.batched.state import State
 
 MAX_STEPS = 10_000
@@ -25,6 +28,46 @@ class Environment(Protocol):
 
     def settle(self, state: State) -> None:
         """These episodes have stopped."""
+
+
+class CommonRandomNumbers:
+    """Gives the k-th run of a computation the same random numbers in all episodes of a stream, whatever came first.
+
+    Args:
+        streams: `[episodes]`, each episode's stream.
+        places: With `strata`, a power of two, they make a randomly shifted lattice: the episodes of a stream at
+            places 0 to `strata` - 1 fall once in each of that many equal intervals.
+    """
+
+    def __init__(self, streams: Tensor, seed: int, places: Tensor | None = None, strata: int = 1) -> None:
+        self.streams, self.seed, self.places, self.strata = streams, derive(seed), places, strata
+        self.runs = streams.new_zeros(len(streams), 1, dtype=torch.int32)  # by episode and label number
+
+    def count(self, ids: Tensor, numbers: Tensor) -> Tensor:
+        """Note that episodes `ids` run the computations `numbers`, and return how often they did before."""
+        self.runs = padded(self.runs, max(self.runs.shape[1], int(numbers.max()) + 1))
+        runs = self.runs[ids, numbers]
+        self.runs[ids, numbers] = runs + 1
+        return runs.long()
+
+    def next(self, state: State, slots: Tensor) -> Uniforms:
+        """Count a run of `slots`, and return its random numbers."""
+        numbers = state.at(state.actions.labels, slots)
+        runs, keys = self.count(state.ids, numbers), numbers.new_tensor(state.mdp.label_keys)[numbers]
+        return lambda element: self.uniforms(state.ids, keys + element, runs)
+
+    def uniforms(self, ids: Tensor, keys: Tensor, runs: Tensor | int = 0) -> Tensor:
+        """The number in (0, 1) that episodes `ids` get for those `runs` of whatever `keys` stand for."""
+        keys = run_keys(keys + self.seed, self.streams[ids], runs)
+        if self.places is None:
+            return uniforms(keys)
+        strata = self.places[ids] * (mix(keys) >> 32 | 1) & (self.strata - 1)
+        return (uniforms(keys) + strata.double() / self.strata).frac_().clamp_min_(1e-16)
+
+
+def run_keys(keys: Tensor, streams: Tensor, runs: Tensor | int) -> Tensor:
+    """A scrambled key for each computation's key, stream and run."""
+    return mix(keys + mix((streams << 32) + runs))
 
 
 def play(start: State, objective: Objective, choose: Chooser, environment: Environment, max_steps: float) -> None:

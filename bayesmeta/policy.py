@@ -4,7 +4,7 @@ import math
 import numbers
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from .core import arguments, seeds
 from .core.actions import STOP, Stop
 from .core.arguments import brief
-from .core.errors import PolicyError
+from .core.errors import BayesmetaError, PolicyError
 from .core.history import Label, label
 from .core.losses import LogLoss
 from .core.objectives import Objective, check_objective
@@ -28,6 +28,11 @@ class Policy(ABC):
     # The most episodes that one task of `evaluate` plays. Slow policies take fewer, to spread over workers.
     batch_size = 2_048
     follows_histories = False  # whether `choose` needs `state.histories`
+    batched = True  # if False, `evaluate` calls it for one belief at a time
+
+    def as_evaluated(self) -> "Policy":
+        """The policy that `evaluate` plays, with any defaults that differ there filled in."""
+        return self
 
     def prepared(self, root: State, objective: Objective, seed: int) -> "Policy":
         """The policy after any work that all episodes from `root` share."""
@@ -92,6 +97,18 @@ def resolved(answer: Any, rng: random.Random) -> Any:
     if not isinstance(answer, Hashable) and not hasattr(answer, "tolist") and not isinstance(answer, list):
         raise PolicyError(f"A policy returned {brief(answer)}, which is not a computation, STOP or Stop(decision).")
     return answer if answer is STOP or isinstance(answer, Stop) else label(answer)
+
+
+def asked(function: Callable[..., Any], belief: Belief, objective: Objective, free: bool, rng: random.Random) -> Any:
+    """The `resolved` answer of a user's function. `free` says whether any computation can run."""
+    try:
+        return resolved(function(belief, objective), rng)
+    except (LookupError, ValueError, ArithmeticError, StopIteration) as error:
+        # With nothing left to run, a policy is asked only in case it wants its own decision. One that trips over
+        # the empty choice has none.
+        if free or (isinstance(error, BayesmetaError) and belief.available and not isinstance(error, PolicyError)):
+            raise
+        return STOP
 
 
 def checked_decision(belief: Belief, decision: Any) -> Any:

@@ -12,7 +12,9 @@ import torch
 
 import bayesmeta as bm
 from bayesmeta.planning.base_policy import BasePolicy
-from bayesmeta.planning.rollouts import GROUPS, RolloutEstimator
+from bayesmeta.planning.effort import Effort
+from bayesmeta.planning.race import GROUPS
+from bayesmeta.planning.rollouts import RolloutEstimator
 from models import eight_models
 
 from . import speed_baselines as by_hand
@@ -80,7 +82,7 @@ def step_seconds(guide, device="cpu", size=32, clock=time.process_time):
             else:
                 steps = (
                     RolloutEstimator(bm.Budget(100), BasePolicy(guide), steps)
-                    .run(root, root.ids.new_zeros(1, 0), size, 0)
+                    .run(root, root.ids.new_zeros(1, 0), size, 0, Effort())
                     .steps
                 )
             times.append((clock() - started) / (steps * GROUPS * size))

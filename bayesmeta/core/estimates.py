@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 # Values this close, relative to the largest in their table, differ only by rounding.
 TIE_TOLERANCE = 1e-9
+# Values within this many standard errors of each other count as tied.
+TIED_WITHIN = 2.0
 MAX_ROWS_SHOWN = 30
 
 

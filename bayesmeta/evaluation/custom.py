@@ -10,13 +10,13 @@ from torch import Tensor
 from ..core import seeds
 from ..core.actions import STOP, Stop
 from ..core.arguments import brief
-from ..core.errors import BayesmetaError, PolicyError
+from ..core.errors import PolicyError
 from ..core.history import Label
 from ..core.objectives import Objective
 from ..episodes import HALT
 from ..inference.batched.state import State
 from ..inference.belief import Belief
-from ..policy import Policy, checked_decision, resolved
+from ..policy import Policy, asked, checked_decision
 from ..program.sandbox import seeded
 
 
@@ -37,14 +37,7 @@ class Custom(Policy):
     def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
         shared: dict[int, Belief] = {id(self._root.history): self._root}
         labels = state.actions.labels.expand(len(state), -1).tolist()
-        rows = zip(
-            state.ids.tolist(),
-            state.histories,
-            state.budget.tolist(),
-            state.open.tolist(),
-            labels,
-            strict=True,
-        )
+        rows = zip(state.ids.tolist(), state.histories, state.budget.tolist(), state.open.tolist(), labels, strict=True)
         slots, rng = [], random.Random(seed)
         with seeded(seed), seeds.ambient(seed):
             for episode, history, budget, open_, numbers_ in rows:
@@ -56,23 +49,9 @@ class Custom(Policy):
         return torch.tensor(slots, device=state.ids.device)
 
     def _ask(
-        self,
-        episode: int,
-        belief: Belief,
-        objective: Objective,
-        playable: dict[Label, int],
-        rng: random.Random,
+        self, episode: int, belief: Belief, objective: Objective, playable: dict[Label, int], rng: random.Random
     ) -> int:
-        try:
-            answer = resolved(self._function(belief, objective), rng)
-        except (LookupError, ValueError, ArithmeticError, StopIteration) as error:
-            # With nothing left to run, a policy is asked only in case it wants its own decision. One that
-            # trips over the empty choice has none.
-            if playable or (
-                isinstance(error, BayesmetaError) and belief.available and not isinstance(error, PolicyError)
-            ):
-                raise
-            return HALT
+        answer = asked(self._function, belief, objective, bool(playable), rng)
         if isinstance(answer, Stop):
             self._decisions[episode] = checked_decision(belief, answer.decision)
         if answer is STOP or isinstance(answer, Stop) or not playable:

@@ -12,12 +12,12 @@ from ..core.errors import HistoryError, PolicyError
 from ..core.history import History, naming_step
 from ..core.objectives import Objective
 from ..core.seeds import derive
-from ..episodes import HALT, play
+from ..episodes import HALT, CommonRandomNumbers, play
 from ..inference.batched.base import padded
 from ..inference.batched.state import State
 from ..inference.belief import Belief
 from ..planning.backups import Backups
-from ..planning.solver import bounds
+from ..planning.exact import optimal_values
 from ..policy import Policy
 from .truth import Truth
 
@@ -42,7 +42,7 @@ class TrueEnvironment:
         self.belief, self.objective, self.truth, self.worlds = belief, objective, truth, worlds
         self.optimum, self.seed = optimum, seed
         self.foreign = truth.problem is not belief.problem
-        self.runs = worlds.new_zeros(len(worlds), 1)
+        self.counter = CommonRandomNumbers(worlds, seed)
         self.cost, self.gap = (torch.zeros_like(worlds, dtype=torch.float64) for _ in range(2))
         self.certified = torch.zeros_like(worlds, dtype=torch.bool)
         self.decisions: list[Any] = [None] * len(worlds)
@@ -56,7 +56,7 @@ class TrueEnvironment:
         self.policy = policy.begin(start)
         play(start, self.objective, self._choose, self, max_steps)
         loss, cost = np.array(self.truth.losses(self.worlds, self.decisions)), self.cost.cpu().numpy()
-        certified, steps = self.certified.cpu().numpy(), self.runs.sum(-1).cpu().numpy()
+        certified, steps = self.certified.cpu().numpy(), self.counter.runs.sum(-1).cpu().numpy()
         total = self.objective.total(loss, cost, certified)
         columns = {"loss": loss, "cost": cost, "total": total, "steps": steps, "certified": certified}
         return columns if self.optimum is None else columns | {"gap": self.gap.cpu().numpy()}
@@ -64,15 +64,13 @@ class TrueEnvironment:
     def _choose(self, state: State) -> Tensor:
         self.choices += 1
         slots = self.policy.choose(state, self.objective, derive(self.seed, self.choices))
-        certify = self.objective.needs_proof
-        if certify and ((slots == HALT) & state.open.any(-1)).any():
+        if self.objective.needs_proof and ((slots == HALT) & state.open.any(-1)).any():
             raise PolicyError("Under Certificate a policy may not stop before belief.certifies is true.")
         if self.optimum is not None:
-            distinct, places = state.distinct()
-            values = bounds(self.optimum, distinct)[0][places]
+            values = optimal_values(self.optimum, state)
             values = padded(values, max(values.shape[1], state.open.shape[1]) + 1)
             values[:, state.open.shape[1] :] = -torch.inf
-            values[:, HALT] = -torch.inf if certify else 0
+            values[:, HALT] = state.stop_values(self.objective)
             shortfall = values.amax(-1) - values.gather(1, slots[:, None] % values.shape[1])[:, 0]
             self.gap[state.ids] += shortfall.nan_to_num(0, torch.inf)
         return slots
@@ -81,9 +79,7 @@ class TrueEnvironment:
         numbers, options = state.at(state.actions.labels, slots), state.at(state.actions.options, slots)
         if state.mdp is not self.mdp:
             numbers = numbers.new_tensor([self.mdp.number(c) for c in state.mdp.labels])[numbers]
-        self.runs = padded(self.runs, len(self.mdp.labels))
-        runs = self.runs[state.ids, numbers]
-        self.runs[state.ids, numbers] = runs + 1
+        runs = self.counter.count(state.ids, numbers)
         self.cost[state.ids] += state.at(state.actions.costs, slots)
         outcomes = self._outcomes(state, numbers, runs)
         if self.foreign:
@@ -123,7 +119,9 @@ class TrueEnvironment:
             ours, computation = state.beliefs.layout(option), self.mdp.labels[number]
             theirs = self.truth.program.layout(computation, histories[row] if histories else _NO_HISTORY)
             if theirs.form != ours.form:
-                with naming_step(len(self.belief.history) + int(self.runs[state.ids[row]].sum()) - 1, computation):
+                with naming_step(
+                    len(self.belief.history) + int(self.counter.runs[state.ids[row]].sum()) - 1, computation
+                ):
                     outcomes[row, : ours.width] = outcomes.new_tensor(ours.flatten(theirs.restore(outcomes[row])))
         return outcomes
 

@@ -19,6 +19,8 @@ from ..core.problem import Problem
 from ..episodes import MAX_STEPS
 from ..inference.belief import Belief
 from ..planning.solver import Solution
+from ..policies import Dynamic
+from ..policy import Policy
 from .result import Evaluation
 from .run import Report, Run, Task
 
@@ -47,17 +49,33 @@ def evaluate(
     """Play each policy in the same simulated worlds, with the same noise in the k-th run of each computation.
 
     Args:
-        policies: A mapping from names to policies.
+        problem: The model that the policies believe.
+        policies: A mapping from names to policies. `Dynamic` plays at `effort="quick"` unless it is given another.
+        objective: What to minimise. Its budget counts from `history` on.
         episodes: How many worlds to draw from the posterior at `history`.
+        history: The results that every episode starts from.
+        seed: Makes the episodes repeatable.
         world: Another `Problem` that generates the truth, outcomes and loss, to test a model that is wrong.
         inference: Options of `infer`, for the policies' beliefs.
         executor: An `Executor` or a Dask `Client`, whose workers play. A seed gives the same episodes with any.
+        device: "cpu" (the default) or a CUDA device.
         solution: From `solve` with the same problem and objective. Adds each episode's `gap`, the sum of its
             choices' exact disadvantages, whose mean is the policy's distance from the optimum.
         max_steps: An episode that runs longer raises a `LimitError`.
         progress: Whether to show a bar; by default only in a terminal or notebook.
 
-    An interrupt returns the finished episodes, with a warning. Any other exception carries them as `evaluation`.
+    Returns:
+        The episodes, with `summary()` and paired `compare(a, b)`. An interrupt returns the finished episodes, with
+        a warning. Any other exception carries them as `evaluation`.
+
+    Example:
+        >>> import bayesmeta as bm
+        >>> policies = {"dynamic": bm.policies.Dynamic(), "myopic": bm.policies.Myopic()}
+        >>> result = bm.evaluate(bm.problems.bernoulli_arms(3), policies, bm.Price(0.002, 8), episodes=500, seed=0)
+        >>> result.compare("dynamic", "myopic").value < 0
+        True
+        >>> result.effort
+        {'dynamic': 'quick'}
     """
     arguments.instance("problem", problem, Problem)
     check_objective(objective)
@@ -74,7 +92,7 @@ def evaluate(
     )
     run = Run(
         problem,
-        dict(policies),
+        {name: policy.as_evaluated() if isinstance(policy, Policy) else policy for name, policy in policies.items()},
         objective,
         episodes,
         History(history),
@@ -175,4 +193,5 @@ def _gathered(run: Run, reports: dict[Task, Report], complete: bool) -> Evaluati
     }
     columns |= {name: np.concatenate([reports[t].columns[name] for t in tasks]) for name in reports[tasks[0]].columns}
     seconds = {name: sum(reports[task].seconds for task in tasks if task.policy == name) for name in run.policies}
-    return Evaluation(pd.DataFrame(columns), run.objective, seconds, complete)
+    effort = {name: str(policy.effort) for name, policy in run.policies.items() if isinstance(policy, Dynamic)}
+    return Evaluation(pd.DataFrame(columns), run.objective, seconds, complete, effort)

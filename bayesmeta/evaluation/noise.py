@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..core.history import History, Label
 from ..core.seeds import derive
+from ..episodes import run_keys
 from ..inference.batched.base import padded
 from ..inference.batched.hashing import mix, uniforms
 from ..inference.belief import Belief
@@ -53,12 +54,12 @@ class NormalNoise:
 
     def outcomes(self, worlds: Tensor, labels: Sequence[Label], numbers: Tensor, runs: Tensor) -> Tensor:
         columns = numbers.new_tensor([self.columns[label] for label in labels])[numbers]
-        noise = torch.special.ndtri(uniforms(mix(self.keys[columns] + mix((worlds << 32) + runs))))
+        noise = torch.special.ndtri(uniforms(run_keys(self.keys[columns], worlds, runs)))
         return (self.means[worlds, columns] + self.sds[columns] * noise)[:, None]
 
 
 class SimulatedNoise:
-    """For any kernel: runs it in all the worlds at once, and keeps the outcomes."""
+    """For any kernel. It draws from torch's own stream, so it runs in all worlds at once and its outcomes are kept."""
 
     def __init__(self, program: Program, worlds: Worlds, seed: int) -> None:
         self.program, self.worlds, self.seed = (

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,6 +27,7 @@ def _mean(values: Any) -> Estimate:
         )
 
 
+@dataclass(repr=False, eq=False)
 class Evaluation:
     """What `evaluate` found.
 
@@ -35,17 +37,14 @@ class Evaluation:
         objective: The objective that the policies were given.
         seconds: The CPU time that each policy's episodes took.
         complete: False if the run was interrupted, so that only its finished episodes are here.
+        effort: The `effort` that each `Dynamic` policy played at. Pass it to `Dynamic` to run the same in a `Study`.
     """
 
-    def __init__(
-        self, episodes: "pd.DataFrame", objective: Objective, seconds: Mapping[Any, float], complete: bool
-    ) -> None:
-        self.episodes, self.objective, self.seconds, self.complete = (
-            episodes,
-            objective,
-            dict(seconds),
-            complete,
-        )
+    episodes: "pd.DataFrame"
+    objective: Objective
+    seconds: Mapping[Any, float]
+    complete: bool
+    effort: Mapping[Any, str]
 
     def _of(self, policy: Any) -> "pd.DataFrame":
         if policy not in self.seconds:
@@ -87,4 +86,5 @@ class Evaluation:
         return inference_data({"posterior": [Variable(c, values, "policy", names) for c, values in draws.items()]})
 
     def __repr__(self) -> str:
-        return self.summary().to_string()
+        notes = (f"{name!r} played at effort={effort!r}." for name, effort in self.effort.items())
+        return "\n".join([self.summary().to_string(), *notes])

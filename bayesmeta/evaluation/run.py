@@ -100,7 +100,7 @@ class Run:
             )
             scale = 1 if root.ids.device.type == "cpu" else 16
             most = BANK_NUMBERS / (offered * (max(8, steps) if self.problem.repeat else 1))
-            most = min(most, 2**23 / root.beliefs.footprint(offered)[0], 2_048 if root.mdp.static else 256)
+            most = min(most, 2**23 / root.mdp.work.size, 2_048 if root.mdp.static else 256)
             return 2 ** int(math.log2(max(16, scale * most)))
 
         return min(self.episodes, self.belief.plan(self.objective.budget, size))
@@ -112,7 +112,7 @@ class Run:
 
     def _tasks_of(self, name: Any) -> Iterator[Task]:
         policy, start = self.policies[name], 0
-        own = not isinstance(policy, Policy)
+        own = not _batched(policy)
         most = (Custom if own else policy).batch_size * (1 if self.belief.program.device.type == "cpu" else 16)
         if not own and policy.batch_size < Policy.batch_size:  # slow enough to be worth spreading
             most = min(most, max(16, -(-self.episodes // 16)))
@@ -128,7 +128,7 @@ class Run:
 
     def _policy(self, name: Any, root: State) -> Policy:
         policy, key = self.policies[name], (name, type(root.beliefs))
-        if not isinstance(policy, Policy):
+        if not _batched(policy):
             return Custom(policy, self.belief)
         with self._lock:
             if key not in self._prepared:
@@ -146,7 +146,7 @@ class Run:
         worlds = torch.arange(first, first + task.stop - task.start, device=self.belief.program.device)
 
         def work(root: State) -> dict[str, np.ndarray]:
-            optimum = self.solution.backups_from(root) if self.solution else None
+            optimum = self.solution.backups_from(root, self.objective) if self.solution else None
             environment = TrueEnvironment(
                 self.belief,
                 self.objective,
@@ -158,6 +158,10 @@ class Run:
             return environment.run(root, self._policy(task.policy, root), self.max_steps)
 
         return Report(self.belief.plan(self.objective.budget, work), time.process_time() - started)
+
+
+def _batched(policy: Any) -> bool:
+    return isinstance(policy, Policy) and policy.batched
 
 
 @lru_cache(1)

@@ -7,28 +7,28 @@ import numpy as np
 
 from ..core.objectives import Objective
 from ..inference.batched.state import State
-from ..inference.batched.weighted import WeightedBeliefs
+from .effort import BATCH_OVERHEAD, Effort
+from .plan import Declined
 from .transitions import Transitions
 
-MAX_TRANSITIONS = 40_000_000
 MAX_LAYER_NUMBERS = 150_000_000
 MAX_DEPTH = 100_000
 DIVES, MAX_DIVE = 16, 64
 
-
-class TooLarge(Exception):
-    """The states would take more effort than was allowed."""
+TOO_LARGE = Declined(
+    f"The problem is too large to solve exactly: the limit is {Effort.transitions:,} transitions, and fewer for "
+    "large beliefs or functions of the history. A smaller budget may fit."
+)
 
 
 class Allowance:
-    """Counts work by a formula, and gives up as soon as the layers' growth shows that it will be too much."""
+    """Counts the work of a recursion, and foresees from the layers' growth whether it will pass `limit`."""
 
-    def __init__(self, root: State, objective: Objective, shortlisted: bool, seconds: float) -> None:
+    def __init__(self, root: State, objective: Objective, shortlisted: bool, limit: float, effort: Effort) -> None:
         offered, price = root.open.shape[1], objective.price
-        self.limit, self.spent, self.transitions = seconds, 0.0, 0
-        self.numbers = root.mdp.beliefs.footprint(offered)[0] + (0 if root.mdp.static else 100)
-        each = 1.2e-8 if isinstance(root.beliefs, WeightedBeliefs) else 3e-9
-        self.per_transition = 1.2e-7 + self.numbers * each + (0 if root.mdp.static else 5e-6)
+        self.limit, self.effort, self.spent, self.transitions = limit, effort, 0.0, 0
+        self.numbers, self.per_transition, _ = root.mdp.work
+        # Most of a step's work is in rating the computations, which only a shortlist needs.
         self.root, self.weighing = root, 1 if shortlisted or not root.mdp.static else 0.2
         self.branching = 2.0 * offered
         self.sizes: list[int] = []
@@ -49,37 +49,36 @@ class Allowance:
 
     @property
     def per_state(self) -> float:
-        return self.weighing * self.root.step_seconds
+        return self.weighing * self.root.mdp.work.step
 
     @property
     def piece_size(self) -> int:
-        return max(1, int(min(min(2**16, 2**21 / self.numbers) / self.branching, 0.1 / self.per_state)))
+        return max(1, int(min(min(2**16, 2**21 / self.numbers) / self.branching, 1e8 / self.per_state)))
 
     def may_end_early(self, depth: int) -> bool:
         return self.steps_affordable > 3 * depth
 
-    def charge(self, states: int, transitions: int) -> None:
+    def charge(self, states: int, transitions: int) -> bool:
+        """Count some work, and return whether the total is still tolerable."""
         self.branching = max(1.0, transitions / states)
         self.transitions += transitions
-        self.spent += 1.5e-3 + states * self.per_state + transitions * self.per_transition
-        if self.spent > 1.5 * self.limit or self.transitions > 1.5 * MAX_TRANSITIONS:
-            raise TooLarge
+        self.spent += 2 * BATCH_OVERHEAD + states * self.per_state + transitions * self.per_transition
+        return self.spent <= 1.5 * self.limit and self.transitions <= 1.5 * self.effort.transitions
 
-    def hold(self, states: int) -> None:
-        if states * self.numbers > MAX_LAYER_NUMBERS:
-            raise TooLarge
+    def holds(self, states: int) -> bool:
+        return states * self.numbers <= MAX_LAYER_NUMBERS
 
     def _worth_foreseeing(self, depth: int) -> bool:
         return 3 <= depth < self.horizon and self.spent > 0.02 * self.limit
 
-    def scout(self, frontier: list[State], depth: int, moves: Callable[[State], Transitions]) -> None:
-        """Give up, once, if random dives from an unmerged `frontier` show far too many states below it.
+    def outgrown(self, frontier: list[State], depth: int, moves: Callable[[State], Transitions | Declined]) -> bool:
+        """Whether random dives from an unmerged `frontier` show far too many states below it. It looks only once.
 
         Each dive's product of branchings is an unbiased count (Knuth, 1975), so by Markov's inequality most dives
         are very unlikely to pass four times the limit when the truth is within it.
         """
         if not self.unscouted or not self._worth_foreseeing(depth):
-            return
+            return False
         self.unscouted, rng = False, np.random.default_rng(0)
         sizes, most = np.array([len(state) for state in frontier]), 4 * self.limit / self.per_state
         passed = 0
@@ -87,7 +86,8 @@ class Allowance:
             state = state.take(state.ids.new_tensor(rng.integers(len(state), size=dives)))
             counts = np.full(dives, float(sizes.sum()))
             for _ in range(depth, int(min(self.horizon, depth + MAX_DIVE)) if dives else 0):
-                steps = moves(state)
+                if self.effort.expired or isinstance(steps := moves(state), Declined):
+                    break
                 width = steps.gains.shape[1]
                 rows = (steps.moves // width).cpu().numpy()
                 own = np.array([rng.choice(np.flatnonzero(rows == row)) for row in np.unique(rows)], dtype=int)
@@ -97,21 +97,20 @@ class Allowance:
                 if not len(own):
                     break
                 state = state.take(steps.moves[own] // width).updated(steps.moves[own] % width, steps.outcomes[own])
-        if passed > 0.75 * DIVES:
-            raise TooLarge
+        return passed > 0.75 * DIVES
 
-    def allow(self, states: int, depth: int) -> None:
+    def allows(self, states: int, depth: int) -> bool:
+        """Whether to expand a layer of that many states."""
         self.sizes.append(states)
         ahead = float(states)
-        if 2 <= depth < self.horizon - 1:  # growth seldom falls by three quarters in one step
-            self.hold(states * states // self.sizes[-2] // 4)
+        if 2 <= depth < self.horizon - 1 and not self.holds(states * states // self.sizes[-2] // 4):
+            return False  # growth seldom falls by three quarters in one step
         if self.root.mdp.static and self._worth_foreseeing(depth):
             # Counts of merged histories grow like a power of the depth, whose exponent only rises.
             power = max(0.0, math.log(states / self.sizes[-2]) / math.log(depth / (depth - 1)))
             rise = math.expm1(min(99, (power + 1) * math.log(self.horizon / depth)))
             ahead = max(ahead, states * depth / (power + 1) * rise / 4)
         branching = self.branching if depth < self.last_layer else 0
-        seconds = self.spent + ahead * (self.per_state + branching * self.per_transition)
+        work = self.spent + ahead * (self.per_state + branching * self.per_transition)
         transitions = self.transitions + ahead * branching
-        if seconds > self.limit or transitions > MAX_TRANSITIONS or depth > MAX_DEPTH:
-            raise TooLarge
+        return work <= self.limit and transitions <= self.effort.transitions and depth <= MAX_DEPTH

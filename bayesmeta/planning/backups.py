@@ -16,7 +16,9 @@ from torch import Tensor
 
 from ..core.objectives import Objective
 from ..inference.batched.state import State
-from .allowance import Allowance, TooLarge
+from .allowance import TOO_LARGE, Allowance
+from .effort import Effort
+from .plan import Declined
 from .transitions import Transitions, merged, state_keys, transitions
 
 # Bounds closer than this share of the values count as equal.
@@ -68,26 +70,22 @@ class Backups:
         self.certify = objective.needs_proof
         self._memos: tuple[_Memo, ...] = ()  # only ever replaced, so copies can share it
 
-    def values(self, state: State, seconds: float) -> tuple[Tensor, Tensor]:
+    def values(self, state: State, work: float, effort: Effort) -> tuple[Tensor, Tensor] | Declined:
         """Lower and upper bounds `[B, M]` on each slot's dynamic VOC; minus infinity where it is closed.
 
-        The bounds differ only if an endless problem had to be cut off. Raises `TooLarge` if the work would
-        pass `seconds`, as estimated by a formula, and `Unlistable` if some outcomes can't be summed.
+        The bounds differ only if an endless problem had to be cut off. It declines if it would touch more
+        than `work` numbers or pass the `effort`'s other limits, or if some outcomes can't be summed.
         """
         layers: list[_Layer] = []
         frontier, keys = [state], state_keys(state, self.objective).cpu().numpy()
-        allowance = Allowance(state, self.objective, self.shortlist is not None, seconds)
+        allowance = Allowance(state, self.objective, self.shortlist is not None, work, effort)
         checked, bounds = 0.0, None
         while frontier:
-            try:
-                allowance.allow(len(keys), len(layers))
-                if math.isfinite(self.objective.budget) and not self._memos:  # else far fewer may be needed
-                    allowance.scout(frontier, len(layers), self._moves)
-            except TooLarge:
+            if isinstance(expanded := self._expand(frontier, keys, allowance, len(layers)), Declined):
                 if bounds is None or math.isfinite(self.objective.budget):
-                    raise
+                    return expanded
                 break
-            layer, frontier, keys = self._expand(frontier, keys, allowance, len(layers))
+            layer, frontier, keys = expanded
             layers.append(layer)
             if not frontier or (allowance.may_end_early(len(layers)) and allowance.spent > 1.5 * checked):
                 checked, bounds = allowance.spent, self._backward(layers, frontier)
@@ -99,10 +97,8 @@ class Backups:
         return torch.where(_close(bounds[0]), upper, lower).to(state.ids.device), upper.to(state.ids.device)
 
     def _stops(self, state: State) -> Tensor:
-        if self.certify:
-            return torch.zeros_like(state.budget).masked_fill(~state.certified(), -torch.inf)
         # With fixed decisions each move carries its own gain, so that states equal up to a constant can merge.
-        return torch.zeros_like(state.budget) if state.fixed_decisions else state.best()
+        return state.stop_values(self.objective) if self.certify or state.fixed_decisions else state.best()
 
     def _room(self, state: State) -> Tensor:
         """An upper bound on the gain from going on."""
@@ -120,26 +116,35 @@ class Backups:
             considered = considered & (self.shortlist(state) | state.last)
         return considered
 
-    def _moves(self, state: State) -> Transitions:
+    def _moves(self, state: State) -> Transitions | Declined:
         return transitions(state, self._considered(state, self._stops(state), 0), self.objective, drop_idle=True)
 
     def _expand(
         self, frontier: list[State], keys: np.ndarray, allowance: Allowance, depth: int
-    ) -> tuple[_Layer, list[State], np.ndarray]:
+    ) -> tuple[_Layer, list[State], np.ndarray] | Declined:
         """The layer of the `frontier`, which is emptied, and the next frontier with its keys."""
+        scouting = math.isfinite(self.objective.budget) and not self._memos  # else far fewer states may be needed
+        if not allowance.allows(len(keys), depth) or (scouting and allowance.outgrown(frontier, depth, self._moves)):
+            return TOO_LARGE
         found: list[tuple[State, Tensor, Transitions]] = []
         while frontier:
             for state in frontier.pop(0).pieces(allowance.piece_size):
+                if allowance.effort.expired:
+                    return Declined("The exact solution takes longer than `seconds` allows.")
                 stops = self._stops(state)
                 considered = self._considered(state, stops, len(keys)) if depth else state.open
                 steps = transitions(state, considered, self.objective, drop_idle=depth > 0)
-                allowance.charge(len(state), len(steps.moves))
+                if isinstance(steps, Declined):
+                    return steps
+                if not allowance.charge(len(state), len(steps.moves)):
+                    return TOO_LARGE
                 found.append((state, stops, steps))
         child_keys = torch.cat([steps.keys for *_, steps in found]).cpu().numpy()
         firsts, targets = merged(child_keys)
         known = self._recall(child_keys[firsts])
         firsts = firsts[np.isnan(known)]
-        allowance.hold(len(firsts))
+        if not allowance.holds(len(firsts)):
+            return TOO_LARGE
         pieces, children, start = [], [], 0
         while found:
             state, stops, steps = found.pop(0)
@@ -148,13 +153,7 @@ class Backups:
             if len(own):
                 moves = steps.moves[own]
                 children.append(state.take(moves // width).updated(moves % width, steps.outcomes[own]))
-            tensors = (
-                stops,
-                steps.gains,
-                steps.moves.int(),
-                steps.probs,
-                torch.from_numpy(targets[start:stop]),
-            )
+            tensors = stops, steps.gains, steps.moves.int(), steps.probs, torch.from_numpy(targets[start:stop])
             pieces.append(_Piece(*(tensor.cpu() for tensor in tensors)))
             start = stop
         return _Layer(keys, pieces, torch.from_numpy(known)), children, child_keys[firsts]
@@ -178,14 +177,10 @@ class Backups:
             values = (own.amax(-1).maximum(piece.stops) for own, piece in zip(moves, layer.pieces, strict=True))
             found.append(torch.cat(list(values), 1))
         width = max(own.shape[-1] for own in moves)
-        root = [
-            torch.nn.functional.pad(
-                own - (0 if self.certify else piece.stops[:, None]),
-                (0, width - own.shape[-1]),
-                value=-torch.inf,
-            )
-            for own, piece in zip(moves, layers[0].pieces, strict=True)
-        ]
+        gains = (
+            own - (0 if self.certify else p.stops[:, None]) for own, p in zip(moves, layers[0].pieces, strict=True)
+        )
+        root = [torch.nn.functional.pad(own, (0, width - own.shape[-1]), value=-torch.inf) for own in gains]
         return [torch.cat(root, 1), *found[:0:-1]]
 
     def _remember(self, keys: np.ndarray, bounds: Tensor) -> None:

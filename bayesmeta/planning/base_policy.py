@@ -21,6 +21,8 @@ from ..voc.repeats import Coins
 # When one step is left, this many leaders by rate are compared by their exact myopic VOC.
 FINALISTS = 4
 
+Guide = Literal["repeats", "myopic", "blinkered", "information"]
+
 
 @dataclass(frozen=True)
 class BasePolicy:
@@ -36,11 +38,16 @@ class BasePolicy:
             early, which a fixed number of repeats lacks.
     """
 
-    guide: Literal["repeats", "myopic", "blinkered", "information"] = "repeats"
+    guide: Guide = "repeats"
     reach: float = 0.0
     optimism: float = 1.0
     cost_weight: float = 0.6
     coins: Coins = field(default_factory=Coins, compare=False, repr=False)
+
+    @classmethod
+    def default(cls, objective: Objective, guide: Guide = "repeats") -> "BasePolicy":
+        """The policy with that guide, unless a proof is needed, which values say nothing about."""
+        return cls("information" if objective.needs_proof else guide)
 
     def rates(self, state: State, objective: Objective) -> Tensor:
         """`[B, M]`, zero in closed slots."""

@@ -1,9 +1,10 @@
-"""Finds fixed sequences of computations whose value no index can see.
+"""Finds macro-actions: fixed sequences of computations whose value no index can see.
 
 Two kinds hide value: steps that show nothing but unlock something that does, and computations that tell nothing
 apart and much together, such as the bits of a parity. Rollouts then judge the macros found here.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,12 +18,13 @@ from ..inference.batched.weighted import WeightedBeliefs
 from ..inference.families import quantile_index
 from ..inference.stakes import best_value
 from .base_policy import BasePolicy
+from .effort import BATCH_OVERHEAD, Effort
 
 MacroAction = tuple[int, ...]  # label numbers
 
 MAX_MACROS = 12
 MAX_UNLOCK_DEPTH, MAX_IDLE = 64, 12
-MIN_UNLOCK_SECONDS = 0.05
+MIN_UNLOCK_WORK = 5e7
 MAX_BUNDLE = 48
 BUNDLE_DRAWS = 24
 
@@ -32,30 +34,34 @@ def may_have_macros(state: State) -> bool:
     return not state.mdp.static or isinstance(state.beliefs, WeightedBeliefs)
 
 
-def find_macros(state: State, objective: Objective, seconds: float, seed: int) -> list[MacroAction]:
-    """Promising macros from a single state, found in about `seconds` of work."""
+def find_macros(state: State, objective: Objective, work: float, effort: Effort, seed: int) -> list[MacroAction]:
+    """Promising macros from a single state, touching about `work` numbers before the deadline."""
+    if effort.expired:
+        return []
     stream = generator(seed)
 
     def uniforms(count: int) -> Tensor:
         return torch.rand(count, generator=stream, dtype=torch.float64).clamp_min(1e-16).to(state.ids.device)
 
-    macros = [] if state.mdp.static else _unlocking(state, objective, seconds, uniforms)
+    macros = [] if state.mdp.static else _unlocking(state, objective, work, effort, uniforms)
     if isinstance(state.beliefs, WeightedBeliefs) and not objective.needs_proof:
-        macros += _bundles(state, objective, seconds, uniforms)
+        macros += _bundles(state, work, effort, uniforms)
     return macros
 
 
-def _unlocking(root: State, objective: Objective, seconds: float, uniforms: Any) -> list[MacroAction]:
+def _unlocking(
+    root: State, objective: Objective, work: float, effort: Effort, uniforms: Callable[[int], Tensor]
+) -> list[MacroAction]:
     """A beam search over histories that favours novelty: new offers first, then new counts of runs."""
-    state, seconds = root, max(seconds, MIN_UNLOCK_SECONDS)
+    state, work = root, max(work, MIN_UNLOCK_WORK)
     paths: list[MacroAction] = [()]
     offers_seen, counts_seen = set(_offers(root)[0]), set[Any]()
     found: list[tuple[float, MacroAction]] = []
     idle = 0  # steps since a computation or decision was last unlocked
     for _ in range(MAX_UNLOCK_DEPTH):
         rows, slots = state.open.nonzero().unbind(-1)
-        seconds -= len(rows) * root.step_seconds + 1e-3
-        if not len(rows) or idle > (MAX_IDLE if seconds > 0 else 0):
+        work -= len(rows) * root.mdp.work.step + BATCH_OVERHEAD
+        if not len(rows) or effort.expired or idle > (MAX_IDLE if work > 0 else 0):
             break
         labels, uniform = state.actions.labels[rows, slots].tolist(), uniforms(len(rows))
         paths = [(*paths[row], label) for row, label in zip(rows.tolist(), labels, strict=True)]
@@ -77,7 +83,7 @@ def _unlocking(root: State, objective: Objective, seconds: float, uniforms: Any)
             counts_seen |= counts
             novelty.append((bool(new), bool(counts), len(set(path))))
         idle = 0 if {offer[:2] for offer in offers_seen} > names_seen else idle + 1
-        beam = int(min(64, max(2, seconds / (8 * root.step_seconds * root.open.shape[1]))))
+        beam = int(min(64, max(2, work / (8 * root.mdp.work.step * root.open.shape[1]))))
         kept = _most_novel(paths, novelty, beam)
         state, paths = state.take(root.ids.new_tensor(kept)), [paths[row] for row in kept]
     return list(dict.fromkeys(macro for _, macro in sorted(found, reverse=True)))[:MAX_MACROS]
@@ -106,15 +112,14 @@ def _offers(state: State) -> list[list[tuple[Any, ...]]]:
     ]
 
 
-def _bundles(state: State, objective: Objective, seconds: float, uniforms: Any) -> list[MacroAction]:
+def _bundles(state: State, work: float, effort: Effort, uniforms: Callable[[int], Tensor]) -> list[MacroAction]:
     """Starts from every computation, and keeps dropping those whose absence costs the least."""
     slots = state.open[0].nonzero()[:, 0]
-    per_update = 1e-8 * state.beliefs.footprint(1)[0]
-    if not 1 < len(slots) <= MAX_BUNDLE or len(slots) ** 2 * BUNDLE_DRAWS * per_update > seconds:
+    if not 1 < len(slots) <= MAX_BUNDLE or len(slots) ** 2 * BUNDLE_DRAWS * state.mdp.work.update > work:
         return []
     singly, costs, options = state.myopic()[0], state.actions.costs[0], state.actions.options[0]
     best: tuple[float, Tensor] = (0.0, slots[:0])
-    while len(slots) > 1:
+    while len(slots) > 1 and not effort.expired:
         whole, without = _leave_one_out(state, options[slots], uniforms)
         if whole <= 1.5 * float(singly[slots].sum()) and not len(best[1]):
             break  # together they are worth no more than apart, so an index sees their value
@@ -128,7 +133,7 @@ def _bundles(state: State, objective: Objective, seconds: float, uniforms: Any) 
     return [tuple(bundle[first:] + bundle[:first]) for first in range(min(len(bundle), MAX_MACROS))]
 
 
-def _leave_one_out(state: State, options: Tensor, uniforms: Any) -> tuple[float, Tensor]:
+def _leave_one_out(state: State, options: Tensor, uniforms: Callable[[int], Tensor]) -> tuple[float, Tensor]:
     """The gross value of running all of `options`, and of running all but each one, on common outcomes."""
     root, count = state.beliefs, len(options)
     assert isinstance(root, WeightedBeliefs)

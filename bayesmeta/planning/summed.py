@@ -1,91 +1,108 @@
-"""Rollouts that sum over every outcome, for exact beliefs whose outcomes are finite."""
+"""The planner whose rollouts sum over every outcome, for exact beliefs whose outcomes are finite."""
 
 import copy
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..core.objectives import Objective
 from ..core.seeds import derive
-from ..inference.batched.base import Unlistable
 from ..inference.batched.state import State
+from ..inference.batched.weighted import WeightedBeliefs
 from ..policy import Policy
-from .allowance import TooLarge
 from .backups import Backups
 from .base_policy import BasePolicy
+from .effort import Effort
+from .exact import best_slots
+from .fantasies import Fantasies
 from .macro_actions import MacroAction, find_macros, may_have_macros
-from .solver import best_slots
+from .plan import Appraisal, Declined, Plan
+from .race import GROUPS
 
 # The sum follows a computation while its rate is over this share of the price; the backups then choose the stop.
 PERSISTENCE = 0.2
-MACRO_SECONDS = 0.1
+MAX_MACRO_STATES = 4_096
 
 
-@dataclass(frozen=True)
-class Favourites:
-    """The `width` slots that a base_policy rates highest."""
+def plan_by_summing(fantasies: Fantasies, objective: Objective, effort: Effort, seed: int) -> Plan | Declined:
+    """The `Planner` that backs up a base policy's two favourites at each state, or one if two are too many."""
+    fantasies = fantasies.thinned(seed)
+    root, work = fantasies.states, effort.summed
+    plan: Plan | Declined = Declined("Summed rollouts need an exact belief, and episodes that end.")
+    if effort.rollouts is not None:
+        work = min(work, work / 30 + GROUPS * effort.rollouts * root.open.shape[1] * root.mdp.work.step)
+    policy = BasePolicy.default(objective, "myopic" if isinstance(root.beliefs, WeightedBeliefs) else "repeats")
+    for width in (1, 2) if root.beliefs.exact else ():
+        backups = Backups(objective, partial(_favourites, policy, objective, width))
+        if isinstance(found := backups.values(root, work, effort), Declined) or not torch.equal(*found):
+            break
+        plan = Summed(fantasies, found[0], backups, policy, replace(effort, summed=4 * work), seed)
+    return plan
 
-    objective: Objective
+
+def _favourites(policy: BasePolicy, objective: Objective, width: int, state: State) -> Tensor:
+    rates = policy.rates(state, objective)
+    order = rates.masked_fill(~state.open, -1).argsort(dim=-1, descending=True, stable=True)[:, :width]
+    floor = -math.inf if objective.needs_proof else PERSISTENCE * objective.price
+    return torch.zeros_like(state.open).scatter_(1, order, True) & (rates > floor)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Summed(Plan):
+    """`values [F, M]` are lower bounds on dynamic VOC: the exact values of continuations that can be played."""
+
+    fantasies: Fantasies
+    values: Tensor
+    backups: Backups
     base_policy: BasePolicy
-    width: int
+    effort: Effort
+    seed: int
 
-    def __call__(self, state: State) -> Tensor:
-        rates = self.base_policy.rates(state, self.objective)
-        if self.objective.needs_proof:
-            rates = rates + 1e-30 * state.open
-        floor = 0.0 if self.objective.needs_proof else PERSISTENCE * self.objective.price
-        order = rates.argsort(dim=-1, descending=True, stable=True)[:, : self.width]
-        return torch.zeros_like(state.open).scatter_(1, order, True) & (rates > floor)
-
-
-class Summed(Policy):
-    """Picks the first step whose summed rollout is best."""
-
-    def __init__(self, backups: Backups, base_policy: BasePolicy, seconds: float) -> None:
-        self._backups, self._base_policy, self._seconds = backups, base_policy, seconds
+    def appraisal(self) -> Appraisal:
+        states = self.fantasies.states
+        values = self._with_macros(states, self.values.clone(), self.effort, self.seed)
+        return Appraisal(self.fantasies, values[..., None], best_slots(states, self.backups.objective, values))
 
     def begin(self, start: State) -> Policy:
-        return Summed(copy.copy(self._backups), self._base_policy, self._seconds)
+        return replace(self, backups=copy.copy(self.backups))
 
     def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
-        distinct, places = state.distinct()
-        try:
-            return best_slots(distinct, objective, self.values(distinct, seed))[places]
-        except (TooLarge, Unlistable):  # the episodes have left the states that were affordable at the root
-            return self._base_policy.choose(state, objective, self._base_policy.rates(state, objective))
+        (distinct, places), effort = state.distinct(), self.effort.started(len(state))
+        if isinstance(found := self.backups.values(distinct, effort.summed, effort), Declined):
+            # The episodes have left the states that were affordable at the root.
+            return self.base_policy.choose(state, objective, self.base_policy.rates(state, objective))
+        return best_slots(distinct, objective, self._with_macros(distinct, found[0], effort, seed))[places]
 
-    def values(self, state: State, seed: int) -> Tensor:
-        """`[B, M]` lower bounds on dynamic VOC, which are the exact values of playable continuations."""
-        values = self._backups.values(state, self._seconds)[0]
-        if not may_have_macros(state):
-            return values
-        for row, single in enumerate(state.pieces(1)):
+    def _with_macros(self, state: State, values: Tensor, effort: Effort, seed: int) -> Tensor:
+        """`values`, raised in place wherever a macro-action does better."""
+        for row, single in enumerate(state.pieces(1) if may_have_macros(state) else ()):
             labels = single.actions.labels[0].tolist()
-            for macro in find_macros(single, self._backups.objective, MACRO_SECONDS, derive(seed, row)):
+            for macro in find_macros(single, self.backups.objective, effort.summed / 60, effort, derive(seed, row)):
                 slot = labels.index(macro[0])
-                values[row, slot] = max(float(values[row, slot]), self._macroed(single, macro))
+                values[row, slot] = max(float(values[row, slot]), self._value_of(macro, single, effort))
         return values
 
-    def _macroed(self, root: State, macro: MacroAction) -> float:
-        """The value of following `macro` for as long as it can be run, and the backups after that."""
-        objective, certify = self._backups.objective, self._backups.objective.needs_proof
+    def _value_of(self, macro: MacroAction, root: State, effort: Effort) -> float:
+        """The value of following `macro` for as long as it can run, and the backups after that, if they fit."""
+        objective = self.backups.objective
         state, probs, value = root, torch.ones_like(root.budget), 0.0
         for label in (*macro, -1):
-            found, slots = ((state.actions.labels == label) & state.open).max(-1)
-            found &= (len(state) < 4_096) & (~state.certified() if certify else True)
-            if not found.all():
-                ended = state.take((~found).nonzero()[:, 0])
-                onward = self._backups.values(ended, self._seconds)[0].amax(-1)
-                onward = (
-                    onward.masked_fill(ended.certified(), 0)
-                    if certify
-                    else onward.clamp_min(0) + ended.best() - root.best()
-                )
-                value += float(probs[~found] @ onward)
-            if not found.any():
+            going, slots = ((state.actions.labels == label) & state.open).max(-1)
+            going &= (len(state) < MAX_MACRO_STATES) & (~state.certified() if objective.needs_proof else True)
+            if not going.all():
+                ended = state.take((~going).nonzero()[:, 0])
+                if isinstance(found := self.backups.values(ended, effort.summed, effort), Declined):
+                    return -math.inf
+                onward = found[0].amax(-1).maximum(ended.stop_values(objective))
+                value += float(probs[~going] @ (onward + (0 if objective.needs_proof else ended.best() - root.best())))
+            if not going.any():
                 break
-            state, probs, slots = state.take(found.nonzero()[:, 0]), probs[found], slots[found]
+            state, probs, slots = state.take(going.nonzero()[:, 0]), probs[going], slots[going]
+            if not state.listable(slots):
+                return -math.inf
             value -= objective.price * float(probs @ state.at(state.actions.costs, slots))
             state, parents, chances = state.children(slots)
             probs = probs[parents] * chances

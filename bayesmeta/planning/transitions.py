@@ -10,6 +10,7 @@ from ..core.objectives import Objective
 from ..inference.batched.hashing import float_keys, mix
 from ..inference.batched.state import State
 from ..inference.batched.symmetry import ArmKeys
+from .plan import Declined
 
 
 class Transitions(NamedTuple):
@@ -40,7 +41,7 @@ def state_keys(state: State, objective: Objective) -> Tensor:
     return state.keys(_symmetric(state, objective)) + _budget_keys(state.budget)
 
 
-def transitions(state: State, considered: Tensor, objective: Objective, drop_idle: bool) -> Transitions:
+def transitions(state: State, considered: Tensor, objective: Objective, drop_idle: bool) -> Transitions | Declined:
     """The transitions of the `considered [B, M]` moves. `drop_idle` leaves out those that change no belief."""
     actions, symmetric = state.actions, _symmetric(state, objective)
     gains = (-objective.price * actions.costs).expand_as(considered).masked_fill(~considered, -torch.inf)
@@ -57,6 +58,8 @@ def transitions(state: State, considered: Tensor, objective: Objective, drop_idl
         return Transitions(gains, moves, gains[:0, :1], gains[:0, 0], moves)
     width = considered.shape[1]
     options = actions.options.expand_as(considered).flatten()[moves]
+    if not all(map(state.beliefs.listable, options.bincount().nonzero()[:, 0].tolist())):
+        return Declined("An exact solution needs finitely many outcomes to sum over.")
     parents, outcomes, probs = state.beliefs.take(moves // width).branches(options)
     moves = moves[parents]
     rows = moves // width

@@ -1,7 +1,8 @@
-"""Picks the base policy that does best on this problem, by simulating each on the belief itself."""
+"""Picks the base policy that does best on this problem, by racing each on the belief itself."""
 
 import math
 from dataclasses import replace
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -14,11 +15,14 @@ from ..inference.batched.product import ProductBeliefs
 from ..inference.batched.state import State
 from ..inference.batched.weighted import WeightedBeliefs
 from .base_policy import BasePolicy
-from .race import OVERRULE
-from .rollouts import GROUPS, STEP_OVERHEAD, RolloutEstimator, error, group_size
+from .effort import BATCH_OVERHEAD, Effort
+from .race import GROUPS, margin, race
+from .rollouts import RolloutEstimator, group_size
 
 PRECISION = 0.0002  # of the gain: a smaller lead is not worth more rollouts
-COST_WEIGHT_STEPS = (1.0, 2.2, 1.7, 1.3, 0.8, 0.6, 0.45, 0.3)  # times the best cost_weight so far
+COST_WEIGHTS = (1.3, 1.0, 0.8, 0.48, 0.36, 0.27, 0.18)  # tried besides each policy's own
+# Each stage's share of the work, and the most rollouts in a group.
+STAGES = ((0.2, 16), (0.4, 128), (0.4, 1_024))
 
 
 def _flips_coins(root: State) -> bool:
@@ -48,44 +52,44 @@ def _family(root: State, objective: Objective) -> list[BasePolicy]:
     return family + [BasePolicy(reach=0.15)] if objective.price else [BasePolicy(reach=0.15), *family]
 
 
-def _margins(leads: Tensor, errors: float) -> Tensor:
-    """The mean of each row of group `leads`, plus that many of its standard errors."""
-    return (leads.mean(-1) + errors * error(leads)).nan_to_num(0)
-
-
-def tuned(root: State, objective: Objective, seconds: float, seed: int) -> tuple[RolloutEstimator, float]:
-    """A estimator for the best base_policy that `seconds` of work can find, and its rollouts' mean length."""
-    family = _family(root, objective)
-    best, certify = family[0], objective.needs_proof
-    horizon = int(max(256 if certify else 8, min(MAX_STEPS, seconds / (STEP_OVERHEAD + GROUPS * root.step_seconds))))
+def tuned(root: State, objective: Objective, effort: Effort, seed: int) -> tuple[RolloutEstimator, float]:
+    """Rollouts of the best base policy that the effort can find, and their mean length."""
+    family, work, step = _family(root, objective), effort.tuning, root.mdp.work.step
     longest = float(root.budget) / root.mdp.cheapest if root.mdp.cheapest else math.inf
+    if effort.rollouts is not None:
+        work = min(work, 4 * max(GROUPS, effort.rollouts) * root.open.shape[1] * step)
+    work *= effort.sharing * (longest >= 3)  # the last step is exact, so with two there is little to tune
+    horizon = int(max(256 if objective.needs_proof else 8, min(MAX_STEPS, work / (BATCH_OVERHEAD + GROUPS * step))))
     if not objective.price and horizon < longest < math.inf and root.mdp.problem.repeat:
-        return RolloutEstimator(objective, best), longest
-    no_macro = root.ids.new_zeros(1, 0)
-    steps = RolloutEstimator(objective, best, horizon).run(root, no_macro, 1, derive(seed, "pilot")).steps
-    scales = COST_WEIGHT_STEPS if objective.price and not certify else COST_WEIGHT_STEPS[:1]
-    for stage, (share, largest) in enumerate(((0.2, 16), (0.4, 128), (0.4, 1_024))):
-        size = group_size(share * seconds / len(family), 1, steps * (1.5 if len(scales) > 1 else 1), root)
-        if (size := min(size, largest)) < 4:
-            continue
-        # Each gets its best cost weight. The default then keeps its place unless another is clearly ahead.
-        gains: dict[BasePolicy, Tensor] = {}
-        unsure = 0.0
-        for base_policy in family:
-            # A blinkered base_policy's cost_weight alters its ranking too, so one run can't score several.
-            cost_weights = tuple(
-                base_policy.cost_weight * scale
-                for scale in (scales[:1] if base_policy.guide == "blinkered" else scales)
-            )
-            estimator = RolloutEstimator(objective, base_policy, 4 * horizon)
-            groups = estimator.run(root, no_macro, size, derive(seed, stage), cost_weights).gains[0]
-            winner = int(_margins(groups - groups[0], -0.5).argmax())
-            gains[replace(base_policy, cost_weight=cost_weights[winner])] = groups[winner]
-            unsure = max(unsure, float(_margins(groups - groups[winner], 2).max()))
-        family, groups = list(gains), torch.stack(list(gains.values()))
-        winner = int(_margins(groups - groups[0], -OVERRULE).argmax())
-        best, hopes = family[winner], _margins(groups - groups[winner], 2).tolist()
-        if not max(unsure, *hopes) > PRECISION * abs(float(groups[winner].mean())):
-            break  # nothing could be better by enough to matter
-        family = [base_policy for n, base_policy in enumerate(family) if not n or hopes[n] >= 0]
-    return RolloutEstimator(objective, best, max(64, min(4 * horizon, int(40 * steps)))), max(1.0, steps)
+        return RolloutEstimator(objective, family[0]), longest
+    no_macro, priced = root.ids.new_zeros(1, 0), objective.stops_early and objective.price > 0
+    pilot = RolloutEstimator(objective, family[0], horizon).run(root, no_macro, 1, derive(seed, "pilot"), effort)
+    # One run scores all of a policy's cost weights, except a blinkered one's, which alter its ranking too.
+    candidates = [
+        (number, weight)
+        for number, policy in enumerate(family)
+        for weight in (policy.cost_weight, *(COST_WEIGHTS if priced and policy.guide != "blinkered" else ()))
+    ]
+
+    spent = 0.0
+
+    def score(running: Tensor, stage: int, played: int) -> tuple[Tensor, int] | None:
+        nonlocal spent
+        weights: dict[int, list[float]] = {}
+        for number, weight in compress(candidates, running[0].tolist()):
+            weights.setdefault(number, []).append(weight)
+        share, largest = STAGES[stage]
+        size = min(largest, group_size(share * work / len(weights), 1, pilot.steps * (1.5 if priced else 1), root))
+        gains = []
+        for number, own in weights.items():
+            if size < 4 or spent > work or effort.expired:  # a low cost weight may run far longer than the pilot
+                return None
+            estimator = RolloutEstimator(objective, family[number], 4 * horizon)
+            scores = estimator.run(root, no_macro, size, derive(seed, stage), effort, own)
+            gains, spent = [*gains, scores.gains[0]], spent + scores.work
+        return (torch.cat(gains), size) if scores.complete else None
+
+    means = race(root.open.new_ones(1, len(candidates)), score, PRECISION).means[0]
+    number, weight = candidates[int(margin(means - means[0]).argmax())]  # the default, unless clearly beaten
+    best, steps = replace(family[number], cost_weight=weight), max(1.0, pilot.steps if pilot.complete else horizon)
+    return RolloutEstimator(objective, best, max(64, min(4 * horizon, int(40 * steps)))), steps

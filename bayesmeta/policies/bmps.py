@@ -13,7 +13,7 @@ from ..core.problem import Problem
 from ..episodes import pick
 from ..inference.batched.state import State
 from ..policy import Policy
-from ..voc.features import feature_seconds, features
+from ..voc.features import feature_work, features
 from .myopic import StoppingPolicy
 from .training import Trainer, on_root
 
@@ -59,7 +59,7 @@ class BMPS(StoppingPolicy):
     def _fitted(self, root: State, objective: Objective, episodes: int | None, seed: int) -> "BMPS":
         super().prepared(root, objective, seed)
         rule = lambda state, ratios, seed: _choice(state, objective, ratios, seed)
-        trainer = Trainer(root, objective, rule, feature_seconds(root))
+        trainer = Trainer(root, objective, rule, feature_work(root))
         ratios = trainer.best(MYOPIC_STARTS, RANGES, episodes, seed)
         return BMPS([float(f"{weight / sum(ratios):.4g}") for weight in (*ratios, 1.0)])
 

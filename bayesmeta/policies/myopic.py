@@ -60,7 +60,7 @@ class Myopic(StoppingPolicy):
             cls().prepared(root, objective, seed)
             if not objective.price:
                 return cls()
-            trainer = Trainer(root, objective, rule, root.step_seconds)
+            trainer = Trainer(root, objective, rule, root.mdp.work.step)
             return cls(*trainer.best([[1.0]], [(1e-3, 4.0)], episodes, seed))
 
         return on_root(problem, objective, history, episodes, seed, fit)

@@ -1,4 +1,8 @@
-"""Fits a policy's few positive parameters by simulation, with common random numbers."""
+"""Fits a policy's few positive parameters by simulation, with common random numbers.
+
+This is no race among fixed candidates, since each round proposes new ones. Nor does SciPy have an optimiser for a
+noisy score that can be given more episodes as the search narrows.
+"""
 
 import math
 from collections.abc import Callable, Iterable
@@ -12,17 +16,15 @@ from ..core import arguments, seeds
 from ..core.history import Step
 from ..core.objectives import Objective, check_objective
 from ..core.problem import Problem
-from ..episodes import HALT, MAX_STEPS, play
-from ..inference.batched.base import padded
-from ..inference.batched.hashing import mix, uniforms
+from ..episodes import HALT, MAX_STEPS, CommonRandomNumbers, play
 from ..inference.batched.state import State
 from ..inference.belief import infer
 
 # Each round's candidates, and its episodes for each as a multiple of the first round's.
 ROUNDS = ((32, 1), (16, 2), (12, 3), (6, 6))
 ELITES = 4
-# The default effort, in seconds estimated by formula, and the range of first-round episodes that it may buy.
-SECONDS, FEWEST_EPISODES, MOST_EPISODES = 5.0, 4, 256
+# The default effort in numbers touched, and the range of first-round episodes that it may buy.
+WORK, FEWEST_EPISODES, MOST_EPISODES = 5e9, 4, 256
 MAX_EPISODES = 1_000_000
 # Without a budget, a candidate that never stops is cut off here, having paid for every step.
 ENDLESS_STEPS = 500
@@ -50,22 +52,14 @@ def on_root(
 
 
 class _Trial:
-    """The `Environment` of a simulation, where a computation's k-th run has the same luck for every candidate.
+    """The `Environment` of a simulation. It sums net myopic VOCs, which have the mean of the gain and less noise."""
 
-    It sums the net myopic VOCs along the way, which have the mean of the final gain and far less noise.
-    """
-
-    def __init__(self, luck: Tensor, price: float) -> None:
-        self.luck, self.price = luck, price
-        self.gains, self.runs = torch.zeros_like(luck, dtype=torch.float64), luck.new_zeros(len(luck), 1)
+    def __init__(self, random: CommonRandomNumbers, price: float) -> None:
+        self.random, self.price, self.gains = random, price, torch.zeros_like(random.streams, dtype=torch.float64)
 
     def respond(self, state: State, slots: Tensor) -> list[State]:
-        labels, ids = state.at(state.actions.labels, slots), state.ids
-        self.gains[ids] += state.myopic(slots[:, None])[:, 0] - self.price * state.at(state.actions.costs, slots)
-        self.runs = padded(self.runs, len(state.mdp.labels))
-        self.runs[ids, labels] += 1
-        keys = mix(mix(self.luck[ids] + labels) + self.runs[ids, labels])
-        return [state.drawn(slots, lambda element: uniforms(mix(keys + element)))]
+        self.gains[state.ids] += state.myopic(slots[:, None])[:, 0] - self.price * state.at(state.actions.costs, slots)
+        return [state.drawn(slots, self.random.next(state, slots))]
 
     def settle(self, state: State) -> None:
         pass
@@ -73,26 +67,26 @@ class _Trial:
 
 @dataclass(frozen=True)
 class Trainer:
-    """Searches the parameters of `rule`, whose choice takes about `row_seconds` for each distinct state."""
+    """Searches the parameters of `rule`, whose choice touches about `row_work` numbers for each distinct state."""
 
     root: State
     objective: Objective
     rule: Rule
-    row_seconds: float
+    row_work: float
 
     def simulate(self, candidates: Tensor, episodes: int, seed: int) -> tuple[Tensor, float]:
         """Each candidate's mean gain over stopping at once, and the mean number of steps."""
         root, count = self.root, len(candidates)
-        size = PIECE_NUMBERS // (count * (root.beliefs.footprint(1)[0] + 8 * root.open.shape[1]))
+        size = PIECE_NUMBERS // (count * (root.mdp.work.size + 8 * root.open.shape[1]))
         gains, steps = root.budget.new_zeros(count), 0.0
         for worlds in torch.arange(episodes, device=root.ids.device).split(max(1, size)):
             trial = self._played(candidates.repeat(len(worlds), 1), worlds.repeat_interleave(count), seed)
             gains += trial.gains.view(-1, count).sum(0)
-            steps += float(trial.runs.sum())
+            steps += float(trial.random.runs.sum())
         return gains / episodes, steps / (episodes * count)
 
     def _played(self, parameters: Tensor, worlds: Tensor, seed: int) -> _Trial:
-        trial = _Trial(mix(mix(worlds + 1) + seed), self.objective.price)
+        trial = _Trial(CommonRandomNumbers(worlds, seed), self.objective.price)
         limit = MAX_STEPS if math.isfinite(self.objective.budget) else ENDLESS_STEPS
         steps = iter(range(limit + 1))
 
@@ -119,7 +113,7 @@ class Trainer:
         shares = sum(count * share for count, share in ROUNDS)
         if episodes is None:
             steps = self.simulate(candidates, 1, seeds.derive(seed, "pilot"))[1]
-            affordable = SECONDS / (shares * (1 + steps) * self.row_seconds)
+            affordable = WORK / (shares * (1 + steps) * self.row_work)
             episodes = shares * int(min(MOST_EPISODES, max(FEWEST_EPISODES, affordable)))
         for number, (count, share) in enumerate(ROUNDS):
             if number:

@@ -9,14 +9,12 @@ from typing import Any
 
 from ..core.actions import STOP, WAIT
 from ..core.arguments import brief
-from ..core.estimates import TIE_TOLERANCE, Estimate, Values
+from ..core.estimates import TIE_TOLERANCE, TIED_WITHIN, Estimate, Values
 from ..core.history import Label
 from ..core.objectives import Objective
 from ..core.plotting import COLOURS, axes
 
 ROWS_SHOWN = 10
-# Values within this many standard errors of each other count as tied.
-TIED_WITHIN = 2.0
 
 Point = tuple[float, float]  # what had been spent, and a value then
 

@@ -3,29 +3,24 @@
 import random
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ..core import seeds
 from ..core.actions import STOP, WAIT, Stop
 from ..core.arguments import brief
-from ..core.errors import ArgumentError, BayesmetaError, LimitError, PolicyError
+from ..core.errors import ArgumentError, PolicyError
 from ..core.estimates import Values
 from ..core.history import Label
 from ..core.objectives import Objective
 from ..inference.belief import Belief
-from ..planning.dynamic import Options, dynamic_voc
-from ..planning.solver import Optimal
+from ..planning.fantasies import fantasy_beliefs
+from ..planning.pending import myopic_with_pending
 from ..policies import Dynamic, Myopic
-from ..policy import Policy, checked_decision, resolved
+from ..policy import Policy, asked, checked_decision, resolved
 from ..program.sandbox import seeded
-from ..program.structure.tracing import Unstructured
 from ..voc.myopic import affordable
 from ..voc.perfect import evpi
-from .advice import tied_with
-from .fantasies import fantasy_beliefs
-from .pending import base_rates, choose_with_pending
 
 VOTERS = 9
 
@@ -56,30 +51,12 @@ class Chooser:
                 f"policy must be a function of (belief, objective), such as policies.Myopic(), not {brief(policy)}."
             )
         self._policy = Dynamic() if policy is None else policy
-        self._options = self._policy.options if isinstance(self._policy, Dynamic) else Options()
-        self._solved: Optimal | None = None
+        # What values a study's advice shows, whichever policy chooses.
+        self.values = (self._policy if isinstance(self._policy, Dynamic) else Dynamic()).values
 
     @property
     def follows_values(self) -> bool:
         return type(self._policy) is Dynamic
-
-    def values(self, belief: Belief, objective: Objective, seed: int) -> Values:
-        """Dynamic VOC, averaged over any pending results."""
-        options = self._options
-        if belief.pending:
-            return choose_with_pending(belief, objective, seed, options=options)
-        if not affordable(belief, objective):
-            return Values({}, "dynamic VOC", {}, objective)
-        if self._solved is not None and self._solved.serves(belief, objective):
-            with suppress(LimitError, Unstructured):
-                values = self._solved.values(belief, objective, options.exact_seconds)
-                if all(estimate.exact for estimate in values.values()):  # where it was cut off would matter
-                    return values
-        if (solution := options.solution(belief, objective)) is not None:
-            self._solved = solution.policy
-            return solution.voc()
-        values = dynamic_voc(belief, objective, **vars(replace(options, method="rollout")), seed=seed)
-        return _with_ties_parted(values, belief, objective)
 
     def move(self, belief: Belief, objective: Objective, seed: int) -> Move:
         """What to do next, given the objective with what is left of its budget."""
@@ -113,37 +90,16 @@ class Chooser:
     def _answer(self, belief: Belief, objective: Objective, seed: int, costs: dict[Label, float]) -> Any:
         policy, rng = self._policy, random.Random(seed)
         if not isinstance(policy, Policy):
-            try:
-                with seeded(seed), seeds.ambient(seed):
-                    return resolved(policy(belief, objective), rng)
-            except (LookupError, ValueError, ArithmeticError, StopIteration) as error:
-                # With nothing left to run, a policy is asked only in case it wants its own decision.
-                if costs or (isinstance(error, BayesmetaError) and not isinstance(error, PolicyError)):
-                    raise
-                return STOP
+            with seeded(seed), seeds.ambient(seed):
+                return asked(policy, belief, objective, bool(costs), rng)
         if not belief.pending:
             return resolved(policy(belief, objective, seed=seed), rng)
         if not costs:
             return WAIT
         if type(policy) is Myopic:
-            return choose_with_pending(belief, objective, seed, myopic_price=policy.cost_weight * objective.price).best
+            options = belief.pending, list(costs), objective, policy.cost_weight * objective.price, seed
+            return belief.plan(objective.budget, lambda root: myopic_with_pending(root, *options))
         return _elected(policy, belief, objective, seed, costs)
-
-
-def _with_ties_parted(values: Values, belief: Belief, objective: Objective) -> Values:
-    """The values with the base policy's favourite as `best`, among those that rollouts can't tell apart.
-
-    Over a long horizon all first steps look alike, and the luckiest estimate is all but a random pick.
-    """
-    cheapest = min(values.costs.values())
-    if values.best is STOP or not values[values.best].stderr or not objective.after(cheapest).affords(cheapest):
-        return values
-    rivals = [c for c in tied_with(values.best, values) if values[c].value > 0 or not objective.stops_early]
-    if not rivals:
-        return values
-    tied = [values.best, *rivals]
-    rates = belief.plan(objective.budget, lambda root: base_rates(root, root.budget.new_ones(1), tied, objective))
-    return Values(values, values.quantity, values.costs, objective, tied[int(rates.argmax())])
 
 
 def _elected(policy: Policy, belief: Belief, objective: Objective, seed: int, costs: dict[Label, float]) -> Any:

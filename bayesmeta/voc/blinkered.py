@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ..core.objectives import COST_TOLERANCE
 from ..episodes import net
-from ..inference.batched.base import Unlistable
 from ..inference.batched.hashing import mix
 from ..inference.batched.parts import Blocks
 from ..inference.batched.product import ProductBeliefs
@@ -15,9 +14,9 @@ from ..inference.batched.state import State
 from ..inference.families import BetaFamily
 from .repeats import MAX_TRIALS, Coins, later_signal_value
 
-# The work, by formula, that one row may spend on listing the outcomes of repeats. The slots share it,
+# The numbers that one row may touch in listing the outcomes of repeats. The slots share it,
 # and a share under MIN_STATES is not worth starting on.
-LISTING_SECONDS = 2e-3
+LISTING_WORK = 2e6
 MIN_STATES, MAX_STATES = 32, 1_024
 PIECE_NUMBERS = 2**24
 # Free flips are summed and need no lattice. Beyond this many, a further flip changes next to nothing.
@@ -28,7 +27,7 @@ def blinkered(state: State, price: float, coins: Coins) -> Tensor:
     """`[B, M]`, the net value of running each slot and then repeating it for as long as is best.
 
     Beta coins have an exact lattice, remembered in `coins`. Other exact beliefs list their outcomes as far
-    as `LISTING_SECONDS` allows. What lies beyond is valued as a Normal signal, as it truly is for Gaussians.
+    as `LISTING_WORK` allows. What lies beyond is valued as a Normal signal, as it truly is for Gaussians.
     """
     if not state.mdp.problem.repeat:
         return net(state, state.myopic(), price)
@@ -77,17 +76,14 @@ def _of_coins(state: State, price: float, coins: Coins) -> Tensor:
 
 def _of_others(state: State, price: float, wanted: Tensor) -> Tensor:
     values = net(state, state.myopic(), price)
-    numbers, seconds = state.beliefs.footprint(1)
-    each = seconds if state.mdp.static else state.step_seconds
-    allowance = min(MAX_STATES, int(LISTING_SECONDS / (each * state.open.shape[1])))
+    numbers, _, each = state.beliefs.work(1) if state.mdp.static else state.mdp.work
+    allowance = min(MAX_STATES, int(LISTING_WORK / (each * state.open.shape[1])))
     rows, slots = wanted.nonzero().unbind(-1)
     if state.beliefs.exact and allowance >= MIN_STATES:
-        try:
-            pieces = torch.arange(len(rows)).split(max(1, PIECE_NUMBERS // (numbers * allowance)))
-            later = [_listed(state.take(rows[p]), slots[p], price, allowance) for p in pieces]
+        pieces = torch.arange(len(rows)).split(max(1, PIECE_NUMBERS // (numbers * allowance)))
+        later = [own for p in pieces if (own := _listed(state.take(rows[p]), slots[p], price, allowance)) is not None]
+        if len(later) == len(pieces):
             return values.index_put((rows, slots), torch.cat(later), accumulate=True)
-        except Unlistable:
-            pass
     if _has_outlook(state):
         kinks = (x.expand(*wanted.shape, *x.shape[2:])[rows, slots] for x in state.outlook())
         charges = price * state.actions.costs.expand_as(wanted)[rows, slots]
@@ -99,11 +95,13 @@ def _has_outlook(state: State) -> bool:
     return state.fixed_decisions and not state.beliefs.logarithmic
 
 
-def _listed(state: State, slots: Tensor, price: float, allowance: int) -> Tensor:
-    """`[B]`, what the option of repeating `slots` adds to running them once, over merged outcomes."""
+def _listed(state: State, slots: Tensor, price: float, allowance: int) -> Tensor | None:
+    """`[B]`, what the option of repeating `slots` adds to running them once; None if outcomes can't be listed."""
     state = replace(state, ids=torch.arange(len(state), device=slots.device))
     labels, spent, layers = state.at(state.actions.labels, slots), torch.zeros_like(slots), []
     while len(state):
+        if not state.listable(slots):
+            return None
         parents, outcomes, probs = state.beliefs.branches(state.at(state.actions.options, slots))
         spent += state.ids[parents].bincount(minlength=len(spent))
         # Repeats multiply outcomes long before they merge, so the allowance is checked on the transitions.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..inference.batched.lines import excess
+from ..inference.batched.mdp import PYTHON_CALL
 from ..inference.batched.parts import Blocks
 from ..inference.batched.product import ProductBeliefs
 from ..inference.batched.state import State
@@ -57,10 +58,10 @@ def features(state: State, seed: int) -> Features:
     return Features(myopic, perfect, relevant, useful)
 
 
-def feature_seconds(state: State) -> float:
-    """Roughly what `features` takes for one row. A formula, so that effort doesn't depend on the clock."""
+def feature_work(state: State) -> float:
+    """The numbers that `features` touches for one row, in about three passes."""
     found = _independent_blocks(state)
-    return 3 * state.step_seconds + (3e-9 * found[1].draws * found[1].numbers if found else 3e-5)
+    return 3 * (state.mdp.work.step + (found[1].draws * found[1].numbers if found else 3 * PYTHON_CALL))
 
 
 def _independent_blocks(state: State) -> tuple[Blocks, "_Reach"] | None:

@@ -19,8 +19,12 @@ Uniforms = Callable[[int], Tensor]  # the random numbers `[B]` for an outcome's 
 Keyer = Callable[["Beliefs", Tensor | None], Tensor]
 
 
-class Unlistable(Exception):
-    """An option's outcomes are not finite, or are too many to sum."""
+class Work(NamedTuple):
+    """The numbers that one belief holds, that updating it touches, and that choosing and taking a step touches."""
+
+    size: int
+    update: float
+    step: float
 
 
 class Outlook(NamedTuple):
@@ -81,8 +85,12 @@ class Beliefs(ABC):
         """The beliefs after outcomes drawn from their predictives, and those outcomes."""
 
     @abstractmethod
+    def listable(self, option: int) -> bool:
+        """Whether an option's outcomes are few enough to sum."""
+
+    @abstractmethod
     def branches(self, options: Tensor) -> Branches:
-        """Raises `Unlistable` unless the outcomes can be summed."""
+        """The outcomes of options that are `listable`."""
 
     @abstractmethod
     def myopic(self, options: Tensor) -> Tensor:
@@ -119,8 +127,8 @@ class Beliefs(ABC):
         """
 
     @abstractmethod
-    def footprint(self, offered: int) -> tuple[int, float]:
-        """The numbers stored for one belief, and roughly the seconds that weighing `offered` options takes."""
+    def work(self, offered: int) -> Work:
+        """The counts for one belief that is offered that many options."""
 
     def __len__(self) -> int:
         return len(self.means)

@@ -14,10 +14,14 @@ from ...core.history import History, Label, label
 from ...core.seeds import derive
 from ...program.fingerprints import Fingerprints
 from ...program.runner import Program
-from .base import Beliefs, Keyer
+from .base import Beliefs, Keyer, Work
 from .weighted import WeightedBeliefs
 
 MAX_CACHED_NODES = 100_000
+# Outcomes averaged for a myopic value that has to be sampled because the decisions depend on them.
+SAMPLED_OUTCOMES = 16
+# What one call in Python counts as, in numbers touched; and what one run of a Pyro program does.
+PYTHON_CALL, PYRO_RUN = 3_000, 200_000
 
 
 class ActionSet(NamedTuple):
@@ -66,10 +70,17 @@ class MetaMDP:
         return [found[c] if c in found else self._options[key] for c, key in keys.items()]
 
     @property
-    def kernel_seconds(self) -> float:
-        """The mean work so far of finding the kernels at one history, by a formula."""
-        analysis = 1.5e-3 + 1e-6 * self.beliefs.footprint(1)[0]
-        return (2e-4 * self._fingerprints.runs + analysis * self._analysed) / max(1, self._histories)
+    def work(self) -> Work:
+        """The numbers touched for one state, with its calls to the user's functions. Planning counts effort in them."""
+        offered = self.root_actions.labels.shape[1]
+        size, update, step = self.beliefs.work(offered)
+        if callable(self.problem.decisions) and not self.beliefs.exact:  # every third step or so builds all children
+            step += offered * SAMPLED_OUTCOMES * (10 * PYTHON_CALL + update) / 3
+        if not self.static:
+            kernels = PYRO_RUN * (self._fingerprints.runs + 8 * self._analysed) + 1_000 * size * self._analysed
+            step += (10 + offered) * PYTHON_CALL + kernels / max(1, self._histories)
+            size, update = size + 100, update + 2 * PYTHON_CALL
+        return Work(size, update + 120, step + 1_000)  # with each row's keys, budget and other bookkeeping
 
     def children(
         self, nodes: np.ndarray, paths: Tensor, labels: Tensor, options: Tensor, outcomes: Tensor

@@ -15,7 +15,7 @@ from ...core.seeds import derive
 from ...program.structure.finder import Structure
 from ...program.structure.tracing import Unstructured
 from ..conjugate import ConjugatePosterior
-from .base import Beliefs, Branches, Keyer, Outlook, Uniforms, Unlistable, padded
+from .base import Beliefs, Branches, Keyer, Outlook, Uniforms, Work, padded
 from .catalogue import Catalogue
 from .coefficients import Coefficients
 from .correlated import Correlated
@@ -142,9 +142,10 @@ class ProductBeliefs(Beliefs):
             beliefs = beliefs._read(options, element, outcomes, uniforms(element))
         return beliefs, outcomes
 
+    def listable(self, option: int) -> bool:
+        return self.catalogue.listable(option)
+
     def branches(self, options: Tensor) -> Branches:
-        if not all(map(self.catalogue.listable, options.bincount().nonzero()[:, 0].tolist())):
-            raise Unlistable
         width = len(self.catalogue.places)
         beliefs, parents = self, torch.arange(len(self), device=options.device)
         outcomes, probs = self.expected.new_zeros(len(self), width), self.expected.new_ones(len(self))
@@ -300,7 +301,7 @@ class ProductBeliefs(Beliefs):
             return ArmKeys(self, kernels, options, costs.tolist())
         return Symmetry(parts, kernels, costs.tolist(), symmetric and bool(kernels))
 
-    def footprint(self, offered: int) -> tuple[int, float]:
+    def work(self, offered: int) -> Work:
         decisions = self.expected.shape[1]
         size = decisions + sum(part.size for part in self.parts)
         each = max(
@@ -309,12 +310,12 @@ class ProductBeliefs(Beliefs):
             else part.stakes.work * (1 if part.stakes.work <= 2 * decisions else 8) + 30 * part.state.shape[-1]
             for part in self.parts
         )
-        # A step sums over counts to draw its outcome and to score it, and some strategies do so for all on offer.
+        # A step sums over counts to draw its outcome and to score it, and some base policies do so for all on offer.
         counts = max(part.counts if isinstance(part, Blocks) else 0 for part in self.parts)
         # An option of several readings is averaged over its points, about once in a rollout of a few steps.
         points = POLICY_POINTS / 16 if len(self.catalogue.places) > 1 else 1
         sums = (2 + offered / 3 * points) * max(0, counts - FEW_COUNTS) * (12 + decisions)
-        return size, 1e-9 * (1000 + size + (offered * each + sums) * len(self.catalogue.places))
+        return Work(size, 3 * size, size + (offered * each + sums) * len(self.catalogue.places))
 
 
 def _merged(mask: Tensor | None, own: Tensor, others: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """States of the metalevel decision process: beliefs, with what may run next and the budget left."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,15 +10,13 @@ import torch
 from torch import Tensor
 
 from ...core.history import History, Label
-from ...core.objectives import fits
+from ...core.objectives import Objective, fits
 from ...program.runner import Program
 from ..stakes import best_value
-from .base import Beliefs, Keyer, Outlook, Uniforms, Unlistable
+from .base import Beliefs, Keyer, Outlook, Uniforms
 from .hashing import float_keys, mix, row_keys
-from .mdp import ActionSet, MetaMDP
+from .mdp import SAMPLED_OUTCOMES, ActionSet, MetaMDP
 
-# Outcomes averaged for a myopic value that has to be sampled because the decisions depend on them.
-SAMPLED_OUTCOMES = 16
 # The numbers in the beliefs that such values build at once.
 MAX_CHILD_NUMBERS = 2**23
 
@@ -109,6 +107,18 @@ class State:
         """`[B, M]`, the slots after which nothing is affordable."""
         return ~fits(self.mdp.cheapest, self.budget[:, None] - self.actions.costs) & (self.mdp.cheapest > 0)
 
+    def slots_by_number(self, affordable: bool = True) -> Tensor:
+        """`[B, labels]`, the slot where each label number is on offer, or -1."""
+        offered = self.open if affordable else self.with_budget(torch.inf).open
+        labels, known = self.actions.labels.expand_as(offered), len(self.mdp.labels)
+        places = torch.arange(labels.shape[1], device=labels.device).expand_as(labels)
+        return labels.new_full((len(self), known + 1), -1).scatter_(1, labels.masked_fill(~offered, known), places)
+
+    def slots(self, computations: Sequence[Label], affordable: bool = True) -> Tensor:
+        """`[B, C]`, the slot where each computation is on offer, or -1."""
+        numbers = self.ids.new_tensor([self.mdp.number(computation) for computation in computations])
+        return self.slots_by_number(affordable)[:, numbers]
+
     def at(self, table: Tensor, slots: Tensor) -> Tensor:
         """`[B]`, the entry of an action set's `table` at each row's slot."""
         return table[0][slots] if len(table) == 1 else table.gather(1, slots[:, None])[:, 0]
@@ -130,6 +140,10 @@ class State:
 
     def drawn(self, slots: Tensor, uniforms: Uniforms) -> "State":
         return self.advanced(slots, *self.beliefs.drawn(self.at(self.actions.options, slots), uniforms))
+
+    def listable(self, slots: Tensor) -> bool:
+        """Whether the outcomes of each row's slot are few enough to sum."""
+        return all(map(self.beliefs.listable, self.at(self.actions.options, slots).unique().tolist()))
 
     def children(self, slots: Tensor) -> tuple["State", Tensor, Tensor]:
         """The states after every outcome of `slots`, the row that each comes from, and its probability."""
@@ -178,6 +192,11 @@ class State:
             proved |= proved.new_tensor([node.proof is not None for node in self.nodes])
         return proved
 
+    def stop_values(self, objective: Objective) -> Tensor:
+        """`[B]`, the net value of stopping: 0, or minus infinity where a proof is still needed."""
+        zeros = torch.zeros_like(self.budget)
+        return zeros.masked_fill(~self.certified(), -torch.inf) if objective.needs_proof else zeros
+
     def decisions(self) -> list[Label]:
         """What stopping takes in each row: a certified decision, or else the Bayes decision."""
         columns, labels = self.leaders.tolist(), self.beliefs.decisions
@@ -202,22 +221,11 @@ class State:
             mdp.keyers[symmetric] = mdp.beliefs.keyer(options[offered], costs[offered], symmetric)
         return mdp.keyers[symmetric]
 
-    @property
-    def step_seconds(self) -> float:
-        """Roughly what one step of one row takes. A formula, so that effort doesn't depend on the clock."""
-        offered = self.mdp.root_actions.labels.shape[1]
-        numbers, seconds = self.mdp.beliefs.footprint(offered)
-        if not self.mdp.static:
-            seconds += 3e-5 + offered * 3e-6 + self.mdp.kernel_seconds
-        if not self.fixed_decisions and not self.beliefs.exact:  # every few steps, `myopic` builds all children
-            seconds += offered * SAMPLED_OUTCOMES * (3e-5 + 1e-8 * numbers) / 3
-        return seconds
-
     @cached_property
     def _rows(self) -> int:
         """How many rows to weigh at once: enough to hide Python's overhead, few enough to stay in the cache."""
-        seconds = self.mdp.beliefs.footprint(self.mdp.root_actions.labels.shape[1])[1]
-        return max(1, int((4e-3 if self.ids.device.type == "cpu" else 0.5) / seconds))
+        step = 1_000 + self.mdp.beliefs.work(self.mdp.root_actions.labels.shape[1]).step
+        return max(1, int((4e6 if self.ids.device.type == "cpu" else 5e8) / step))
 
     def _weighed(self, measure: str, options: Tensor | None) -> Any:
         """The beliefs' `measure` of `options`, the whole action set by default, a piece at a time."""
@@ -259,22 +267,17 @@ class State:
             return self._weighed("myopic", None if slots is None else actions.options.take_along_dim(slots, 1))
         moves = (self.open if slots is None else self.open.gather(1, slots)).nonzero()
         values = self.budget.new_zeros(self.open.shape if slots is None else slots.shape)
-        size = max(1, MAX_CHILD_NUMBERS // (self._branching * self.mdp.beliefs.footprint(1)[0]))
+        size = max(1, MAX_CHILD_NUMBERS // ((2 if self.beliefs.exact else SAMPLED_OUTCOMES) * self.mdp.work.size))
         for rows, places in (piece.T for piece in moves.split(size) if len(piece)):
             after = self.take(rows)._expected_best(places if slots is None else slots[rows, places])
             gains = after - self.best()[rows]
             values[rows, places] = gains * (gains.abs() > 1e-13 * after.abs())
         return values
 
-    @property
-    def _branching(self) -> int:
-        """Roughly how many outcomes a step has."""
-        return 2 if self.beliefs.exact else SAMPLED_OUTCOMES
-
     def _expected_best(self, slots: Tensor) -> Tensor:
-        try:
+        if self.listable(slots):
             children, parents, probs = self.children(slots)
-        except Unlistable:
+        else:
             steps = torch.arange(len(self) * SAMPLED_OUTCOMES, device=slots.device)
             parents, probs = steps // SAMPLED_OUTCOMES, self.budget.new_tensor(1 / SAMPLED_OUTCOMES)
             quantiles = (steps % SAMPLED_OUTCOMES + 0.5).double() / SAMPLED_OUTCOMES

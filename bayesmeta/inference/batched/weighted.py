@@ -16,7 +16,7 @@ from ...program.runner import Program
 from ..families import quantile_index
 from ..population import Population
 from ..stakes import best_value
-from .base import Beliefs, Branches, Keyer, Outlook, Uniforms, Unlistable, padded
+from .base import Beliefs, Branches, Keyer, Outlook, Uniforms, Work, padded
 from .hashing import mix, row_keys, salts
 from .likelihoods import NEGLIGIBLE, LikelihoodTable, Tables
 from .lines import main_kinks
@@ -137,12 +137,13 @@ class WeightedBeliefs(Beliefs):
         uniform = uniforms(0)
         return self.observed(options, lambda s, rows: quantile_index(self.weights[rows] @ s.probs, uniform[rows]))
 
+    def listable(self, option: int) -> bool:
+        return self.tables.likelihood(option).kernel.exact
+
     def branches(self, options: Tensor) -> Branches:
         found = []
         for option, rows in by_option(options):
             likelihood = self.tables.likelihood(option)
-            if not likelihood.kernel.exact:
-                raise Unlistable
             probs = (self.weights[rows] @ likelihood.probs).double()
             own, columns = probs.nonzero().unbind(-1)
             found.append((rows[own], likelihood.kernel.outcomes[columns], probs[own, columns]))
@@ -229,7 +230,8 @@ class WeightedBeliefs(Beliefs):
         worlds = salts(self.weights.shape[1], self.weights.device)
         return lambda beliefs, done: beliefs.tally + ((beliefs.weights > 0) * worlds).sum(-1)  # type: ignore[attr-defined]
 
-    def footprint(self, offered: int) -> tuple[int, float]:
+    def work(self, offered: int) -> Work:
         worlds, decisions = self.tables.utilities.shape
-        each = worlds * (6 + decisions * (0.5 + 0.03 * offered)) * (2 if self.exact else 1)
-        return worlds, 1e-9 * (1000 + each + offered * (200 + 10 * decisions))
+        # A matrix product does about 32 multiplications for each number that it touches; float64 counts twice.
+        each = worlds * (6 + decisions * (16 + offered) / 32) * (2 if self.exact else 1)
+        return Work(worlds, 12 * worlds, each + offered * (200 + 10 * decisions))

@@ -1,20 +1,21 @@
 """What pending computations may show: *fantasies*, drawn from their joint predictive or listed in full."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ..core import seeds
-from ..inference.batched.base import Unlistable
+from ..core.history import Label
 from ..inference.batched.state import State
 from ..inference.belief import Belief
 
 # The most fantasies that are listed, and how many are drawn when there would be more.
 MAX_LISTED = 256
 DRAWN = 64
+# How many of them get rollouts.
+ROLLED = 8
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,17 @@ class Fantasies:
     weights: Tensor
     listed: bool
 
-    def thinned(self, count: int, seed: int) -> "Fantasies":
-        """At most `count` of them, by systematic resampling."""
-        if len(self.states) <= count:
+    @classmethod
+    def of(cls, states: State) -> "Fantasies":
+        """Just these states, with nothing pending."""
+        return cls(states, torch.full_like(states.budget, 1 / len(states)), True)
+
+    def thinned(self, seed: int) -> "Fantasies":
+        """Few enough of them for rollouts, by systematic resampling."""
+        if len(self.states) <= ROLLED:
             return self
-        rows, times = _resampled(self.weights, count, seed).unique(return_counts=True)
-        return Fantasies(self.states.repeated(rows), times.double() / count, False)
+        rows, times = _resampled(self.weights, ROLLED, seed).unique(return_counts=True)
+        return Fantasies(self.states.repeated(rows), times.double() / ROLLED, False)
 
 
 def _strata(count: int, seed: int, like: Tensor) -> Tensor:
@@ -43,33 +49,26 @@ def _resampled(weights: Tensor, count: int, seed: int) -> Tensor:
     return torch.searchsorted(weights.cumsum(0), _strata(count, seed, weights)).clamp_max(len(weights) - 1)
 
 
-def fantasise(root: State, belief: Belief, seed: int) -> Fantasies:
-    """The states that `belief.pending` may lead to. Their costs are reserved already, so the budget stays."""
-    found = Fantasies(root, torch.ones_like(root.budget), True)
-    for step, computation in enumerate(belief.pending):
+def fantasise(root: State, pending: Sequence[Label], seed: int) -> Fantasies:
+    """The states that the `pending` computations may lead to. Their costs are reserved already, so the budget stays."""
+    found = Fantasies.of(root)
+    for step, computation in enumerate(pending):
         found = _after(found, computation, seeds.derive(seed, "fantasy", step))
     states = found.states.with_budget(float(root.budget))
     return Fantasies(states.repeated(torch.arange(len(states)).to(root.ids)), found.weights, found.listed)
 
 
-def _after(found: Fantasies, computation: object, seed: int) -> Fantasies:
-    states, actions = found.states, found.states.actions
-    if computation not in states.mdp.labels:
+def _after(found: Fantasies, computation: Label, seed: int) -> Fantasies:
+    slots = found.states.slots([computation], affordable=False)[:, 0]
+    if not len(rows := (slots >= 0).nonzero()[:, 0]):  # a result that was told since has closed it
         return found
-    offered = (actions.labels == states.mdp.number(computation)) & actions.costs.isfinite()
-    offered = offered.expand(len(states), -1) if states.done is None else offered & ~states.done
-    possible, slots = offered.max(-1)
-    if not possible.any():  # a result that was told since has closed it
-        return found
-    rows = possible.nonzero()[:, 0]
-    states, slots, weights = states.take(rows), slots[rows], found.weights[rows] / found.weights[rows].sum()
-    with suppress(Unlistable):
-        if found.listed:
-            parents, outcomes, probs = states.beliefs.branches(states.at(states.actions.options, slots))
-            if len(parents) <= MAX_LISTED:
-                merged, places = states.take(parents).updated(slots[parents], outcomes).distinct()
-                weights = torch.zeros_like(merged.budget).index_add_(0, places, weights[parents] * probs)
-                return Fantasies(merged, weights, True)
+    states, slots, weights = found.states.take(rows), slots[rows], found.weights[rows] / found.weights[rows].sum()
+    if found.listed and states.listable(slots):
+        parents, outcomes, probs = states.beliefs.branches(states.at(states.actions.options, slots))
+        if len(parents) <= MAX_LISTED:
+            merged, places = states.take(parents).updated(slots[parents], outcomes).distinct()
+            weights = torch.zeros_like(merged.budget).index_add_(0, places, weights[parents] * probs)
+            return Fantasies(merged, weights, True)
     rows = _resampled(weights, DRAWN, seed)
 
     def uniforms(element: int) -> Tensor:  # a Latin hypercube

@@ -1,0 +1,143 @@
+"""Chooses while results are pending, on values averaged over what those results may be."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.actions import WAIT
+from ..core.estimates import TIE_TOLERANCE, TIED_WITHIN, Values
+from ..core.history import Label
+from ..core.objectives import Objective
+from ..episodes import pick
+from ..inference.batched.state import State
+from .base_policy import BasePolicy
+from .effort import Effort
+from .fantasies import Fantasies, fantasise
+from .plan import Appraisal, Plan
+from .race import margin
+from .report import estimates
+
+NO_INFORMATION = 1e-9  # nats
+MAX_COSTS_TRIED = 3
+
+
+def values_with_pending(
+    root: State,
+    pending: Sequence[Label],
+    costs: dict[Label, float],
+    objective: Objective,
+    planned: Callable[[Fantasies, Effort], Plan],
+    effort: Effort,
+    seed: int,
+) -> Values:
+    """Dynamic VOC by the plans that `planned` makes. `best` is a computation or `WAIT`."""
+    fantasies = fantasise(root, pending, seed)
+    states, offered = fantasies.states, _safe(fantasies, list(costs))
+    if not offered:
+        return Values({}, "dynamic VOC", costs, objective, WAIT)
+    unlocks = not states.mdp.static and (states.open.sum(-1) > (states.slots(list(costs)) >= 0).sum(-1)).any()
+    may_wait = objective.price or unlocks  # otherwise the budget has no other use
+    appraisal = planned(fantasies, effort.share(0.7 if may_wait else 1)).appraisal()
+    found = estimates(appraisal, {c: costs[c] for c in offered}, root, objective, seed)
+    ranked = _ranked(appraisal, fantasies, offered, pending, objective)
+    if may_wait:
+        ranked = _not_worth_waiting(appraisal, ranked, costs, objective, planned, effort)
+    return Values(found, "dynamic VOC", costs, objective, ranked[0] if ranked else WAIT)
+
+
+def myopic_with_pending(
+    root: State, pending: Sequence[Label], computations: list[Label], objective: Objective, price: float, seed: int
+) -> Any:
+    """The computation of highest average myopic VOC net of `price`, or `WAIT`."""
+    fantasies = fantasise(root, pending, seed)
+    states, offered = fantasies.states, _safe(fantasies, computations)
+    values = states.myopic() - price * states.actions.costs.clamp_max(1e300)
+    appraisal = Appraisal(fantasies, values[..., None], pick(states, values, must_pay=objective.stops_early))
+    return next(iter(offered and _ranked(appraisal, fantasies, offered, pending, objective)), WAIT)
+
+
+def _safe(fantasies: Fantasies, computations: list[Label]) -> list[Label]:
+    """Those that no pending result would close."""
+    return list(compress(computations, (fantasies.states.slots(computations) >= 0).all(0).tolist()))
+
+
+def _groups(appraisal: Appraisal, computations: list[Label]) -> Tensor:
+    """`[F, C, G]`, the estimates for computations that every fantasy offers."""
+    return appraisal.groups.take_along_dim(appraisal.fantasies.states.slots(computations)[..., None], 1)
+
+
+def _ranked(
+    appraisal: Appraisal, fantasies: Fantasies, offered: list[Label], pending: Sequence[Label], objective: Objective
+) -> list[Label]:
+    """The computations that pay and can show something new, the best first."""
+    states, slots = fantasies.states, fantasies.states.slots(offered)
+    values, running = _groups(appraisal, offered), Counter(pending)
+    means = appraisal.mean(values).mean(-1)
+    slack = TIE_TOLERANCE * float(means.nan_to_num(0, 0, 0).abs().max()) + 1e-14
+    # One that shows nothing may still unlock others, but a second run of it beside the first won't.
+    barren = states.information().gather(1, slots).amax(0) < NO_INFORMATION
+    barren &= barren.new_tensor([states.mdp.static or computation in running for computation in offered])
+    useful = ~barren & (means > (slack if objective.stops_early else -torch.inf))
+    if not useful.any():
+        return []
+    leader = int(means.masked_fill(~useful, -torch.inf).argmax())
+    tied = means >= means[leader] - TIED_WITHIN * appraisal.stderr(values - values[:, leader, None]) - slack
+    # The base policy's rates, which have no rollout noise, part the tied; after that, work is spread out.
+    rates = fantasies.weights @ BasePolicy.default(objective).rates(states, objective).nan_to_num(0).gather(1, slots)
+    rates = (rates / rates.max().clamp_min(1e-300)).round(decimals=6)
+    merits = torch.stack([tied.double(), torch.where(tied, rates, means)], -1).tolist()
+    places = sorted(useful.nonzero()[:, 0].tolist(), key=lambda n: (*merits[n], -running[offered[n]], -n))
+    return [offered[place] for place in reversed(places)]
+
+
+def _after_waiting(appraisal: Appraisal, objective: Objective) -> Tensor:
+    """`[G]`, the value of choosing once the results are in. Half of the groups choose for the rest."""
+    halves = appraisal.groups.chunk(2, -1)
+    picks = (half.mean(-1).argmax(1)[:, None, None] for half in reversed(halves))
+    best = torch.cat([half.take_along_dim(n, 1)[:, 0] for half, n in zip(halves, picks, strict=True)], -1)
+    stops = appraisal.fantasies.states.stop_values(objective)[:, None]
+    return appraisal.mean(torch.where(best.mean(-1, keepdim=True) < stops, stops, best))
+
+
+def _not_worth_waiting(
+    appraisal: Appraisal,
+    ranked: list[Label],
+    costs: dict[Label, float],
+    objective: Objective,
+    planned: Callable[[Fantasies, Effort], Plan],
+    effort: Effort,
+) -> list[Label]:
+    """The first of `ranked` that keeps over half the worth of its cost, next to choosing later; or none.
+
+    Waiting never loses value, and dynamic VOC alone would start anything, as it counts the good steps that
+    follow a useless one. So starting now is compared both with waiting and with throwing the cost away.
+    """
+    states = appraisal.fantasies.states
+    waiting, budget = _after_waiting(appraisal, objective), float(states.budget[0])
+
+    @cache
+    def wasting(cost: float) -> float:
+        poorer, left = replace(appraisal.fantasies, states=states.with_budget(max(0.0, budget - cost))), waiting
+        if not poorer.states.open.any():
+            left = appraisal.mean(poorer.states.stop_values(objective))
+        elif math.isfinite(budget) and not effort.expired:
+            left = _after_waiting(planned(poorer, effort).appraisal(), objective)
+        return float(left.mean()) - objective.price * cost
+
+    for computation in ranked:
+        starting = appraisal.mean(_groups(appraisal, [computation]))[0]
+        regret = float(margin(waiting - starting, TIED_WITHIN)) - TIE_TOLERANCE * abs(float(waiting.mean()))
+        if regret <= 0.499 * objective.price * costs[computation]:  # a cost is worth at least its price
+            return [computation]
+        if wasting.cache_info().currsize >= MAX_COSTS_TRIED:
+            break
+        if regret < (float(starting.mean()) - wasting(costs[computation])) * (1 - 1e-6):
+            return [computation]
+    return []

@@ -1,0 +1,69 @@
+"""Turns an appraisal of slots into the `Values` that users see."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.actions import STOP
+from ..core.estimates import Estimate, Values
+from ..core.history import Label
+from ..core.objectives import Objective
+from ..inference.batched.product import ProductBeliefs
+from ..inference.batched.state import State
+from ..inference.batched.weighted import WeightedBeliefs
+from ..inference.regret import expected_regret
+from ..policy import action
+from .plan import Appraisal
+from .race import GROUPS, error
+
+
+def best(state: State, objective: Objective, slots: Tensor) -> Any:
+    """The computation that a plan chose for a single state, or STOP."""
+    return STOP if objective.needs_proof and state.certified()[0] else action(state, int(slots))
+
+
+def reported(appraisal: Appraisal, objective: Objective, seed: int = 0) -> Values:
+    """The dynamic VOC of a single state's open computations."""
+    state = appraisal.fantasies.states
+    rows = zip(state.actions.labels[state.open].tolist(), state.actions.costs[state.open].tolist(), strict=True)
+    costs = {state.mdp.labels[number]: cost for number, cost in rows}
+    found = estimates(appraisal, costs, state, objective, seed)
+    return Values(found, "dynamic VOC", costs, objective, best(state, objective, appraisal.slots))
+
+
+def estimates(
+    appraisal: Appraisal, costs: dict[Label, float], root: State, objective: Objective, seed: int
+) -> dict[Label, Estimate]:
+    """The values of the computations in `costs`, averaged over the fantasies that `root` leads to."""
+    if not costs:
+        return {}
+    slots = appraisal.fantasies.states.slots(list(costs))
+    groups = appraisal.groups.take_along_dim(slots[..., None], 1)
+    values, exact = appraisal.mean(groups).mean(-1), torch.zeros_like(slots[0], dtype=torch.bool)
+    if appraisal.upper is not None and appraisal.fantasies.listed:
+        uppers = appraisal.mean(appraisal.upper.gather(1, slots))
+        exact = (appraisal.upper.gather(1, slots) == groups[..., 0]).all(0)
+    elif objective.needs_proof:
+        uppers = values.max().expand_as(values)
+    else:  # nothing beats perfect information for the price of this step alone
+        prices = objective.price * values.new_tensor(list(costs.values()))
+        uppers = values.maximum(_perfect_information(root, seed) - prices)
+    least = values.max().nan_to_num(neginf=0) if objective.needs_proof else 0  # so that a value is min Q - Q
+    columns = (values - least, appraisal.stderr(groups), uppers - least, exact)
+    return dict(zip(costs, map(Estimate, *(column.tolist() for column in columns)), strict=True))
+
+
+def _perfect_information(root: State, seed: int) -> float:
+    """An upper bound on its value, with a margin for any sampling."""
+    beliefs, bound = root.beliefs, float(root.headroom())
+    if isinstance(beliefs, ProductBeliefs):
+        return min(bound, expected_regret(beliefs, seed, effort=1 / 32).upper)
+    assert isinstance(beliefs, WeightedBeliefs)
+    if beliefs.exact or math.isinf(bound):
+        return bound
+    utilities, weights = beliefs.tables.utilities, beliefs.weights[0].double()
+    regrets = -(utilities @ beliefs.means[0]).log() if beliefs.logarithmic else -utilities[:, root.leaders[0]]
+    islands = GROUPS * (weights * (regrets - bound)).nan_to_num(0).view(GROUPS, -1).sum(-1)
+    return bound + 4 * float(error(islands))
