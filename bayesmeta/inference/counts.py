@@ -215,6 +215,7 @@ class BetaBinomial(Counts):
     def divergence(self, counts: Tensor) -> Tensor:
         before = self.a + self.b
         after = before + self.trials
-        sides = ((self.a, self.a + counts), (self.b, self.b + (self.trials - counts)))
-        parts = (deviance(shape, total * (before / after)) + shape_divergence(total, shape) for shape, total in sides)
-        return sum(parts, -shape_divergence(after, before))
+        shapes = torch.stack([self.a, self.b])
+        totals = shapes + torch.stack([counts, self.trials - counts])
+        parts = deviance(shapes, totals * (before / after)) + shape_divergence(totals, shapes)
+        return parts.sum(0) - shape_divergence(after, before)

@@ -333,22 +333,21 @@ class FiniteFamily(_Simplex):
         explained = ((joint**2).sum(-1) / joint.sum(-1).clamp_min(1e-300)).sum(-1) - squares
         return torch.where(explained > 1e-14, ((1 - squares) / explained - 1).clamp_min(0), torch.inf)
 
-    def _lifts(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor, Tensor]:
-        """The features `[..., 1, K]`, the outcomes' probabilities `[..., Y, 1]`, and the table less those."""
+    def _joint(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor, Tensor]:
+        """The outcomes' probabilities `[..., Y, 1]`; and with each value, their joint and their product."""
         features = self.features(state)[..., None, :]
-        # Measured from the likeliest value, so that a rare value's pull survives and no pull is exactly zero.
-        table = terms[1].expand(*features.shape[:-2], -1, -1)
-        lifts = table - table.take_along_dim(features.argmax(-1, keepdim=True), -1)
-        return features, (table * features).sum(-1, True), lifts - (lifts * features).sum(-1, True)
+        joint = features * terms[1]
+        probs = joint.sum(-1, keepdim=True)
+        return probs, joint, features * probs
 
     def shifts(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
-        features, probs, lifts = self._lifts(state, terms)
-        return lifts.mul_(features).div_(probs.clamp_min(1e-300)), probs[..., 0]
+        probs, joint, product = self._joint(state, terms)
+        lifts = joint.sub_(product)
+        return lifts.mul_(lifts.abs() > product.mul_(2e-15)).div_(probs.clamp_min(1e-300)), probs[..., 0]
 
     def information(self, state: Tensor, terms: Terms) -> Tensor:
-        features, probs, lifts = self._lifts(state, terms)
-        near = lifts.abs() < 1e-6 * probs  # where the deviance is its first term, and would cancel
-        return (features * torch.where(near, lifts**2 / (2 * probs), deviance(terms[1], probs))).sum((-2, -1))
+        _, joint, product = self._joint(state, terms)
+        return deviance(joint, product).mul_((joint - product).abs_() > 2e-15 * product).sum((-2, -1))
 
     def sample(self, state: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         chosen = (state + rng.gumbel(size=state.shape)).argmax(-1)

@@ -11,6 +11,8 @@ from .families import REVEAL_TOLERANCE, NormalFamily
 
 # A sum that has cancelled to this share of its terms is zero.
 ROUNDING = 1e-11
+# Subtraction can leave this share of a prior variance, and still give it to many digits.
+MILD = 1e-8
 MAX_RECENT = 64
 
 
@@ -21,14 +23,15 @@ class SquareRoot:
     No `factor` stands for the identity, and `scales` is a row. The low-rank term holds recent updates, so that a
     short history of a large model needs no dense matrix.
 
-    An update turns the coordinates until the reading lies along one of them, and shrinks that column alone. A
-    column may so be 1e-16 of the next, and keep all its digits.
+    It is `pinched` once some direction is far narrower than the others. What rounding leaves of the wide ones
+    must then not pass for doubt about it.
     """
 
     factor: Tensor | None
     scales: Tensor
     left: Tensor
     right: Tensor
+    pinched: bool = False
 
     @classmethod
     def diagonal(cls, scales: Tensor) -> "SquareRoot":
@@ -40,7 +43,7 @@ class SquareRoot:
 
     def take(self, rows: Tensor) -> "SquareRoot":
         factor = None if self.factor is None else self.factor[rows]
-        return SquareRoot(factor, self.scales[rows], self.left[rows], self.right[rows])
+        return SquareRoot(factor, self.scales[rows], self.left[rows], self.right[rows], self.pinched)
 
     def _times(self, weights: Tensor) -> Tensor:
         product = (weights if self.factor is None else weights @ self.factor) * self.scales
@@ -49,9 +52,8 @@ class SquareRoot:
     def loadings(self, weights: Tensor) -> Tensor:
         """`weights [..., M, n]` @ T: the coefficients of those linear functions on standard Normal noise."""
         loadings = self._times(weights)
-        if self.is_diagonal:
+        if not self.pinched:
             return loadings
-        # What rounding leaves of a wide direction must not pass for doubt about a narrow one.
         shrunk = loadings.norm(dim=-1) < 1e-5 * weights.norm(dim=-1)
         if len(rows := shrunk.reshape(-1, shrunk.shape[-1]).any(0).nonzero()[:, 0]):
             own, terms = loadings[..., rows, :], self._magnitudes()._times(weights[..., rows, :].abs())
@@ -67,25 +69,36 @@ class SquareRoot:
         product = noise * self.scales if self.factor is None else (noise * self.scales) @ self.factor.mT
         return product.sub_(noise @ self.right.mT @ self.left) if self.left.shape[-2] else product
 
-    def conditioned(self, loading: Tensor, noise: Tensor | float, recent: int) -> "SquareRoot":
-        """After a reading with that `loading [..., 1, n]` and variance of `noise`, keeping few `recent` updates."""
+    def reflected(self, loading: Tensor, noise: Tensor | float, recent: int) -> "SquareRoot":
+        """After a reading with that `loading [..., 1, n]` and variance of `noise`, however precise.
+
+        Householder's reflection turns the reading onto one coordinate, whose column alone then shrinks. A column
+        may so be 1e-16 of the next, and keep all its digits.
+        """
         signal = loading.square().sum(-1, keepdim=True)
         unit = loading * signal.clamp_min(1e-300).rsqrt()
         size, pivot = unit.abs().max(-1, keepdim=True)
-        mirror = unit.scatter_add(-1, pivot, unit.gather(-1, pivot).sign())  # Householder's reflection
+        mirror = unit.scatter_add(-1, pivot, unit.gather(-1, pivot).sign())
         kept = torch.where(signal > 0, noise / (signal + noise), 1.0).sqrt()
         shrink = torch.ones_like(unit).scatter_(-1, pivot, kept)
-        left = torch.cat([self.left, self.deviations(mirror) / (1 + size)], -2)
-        after = SquareRoot(self.factor, self.scales * shrink, left, torch.cat([self.right, mirror], -2).mul_(shrink))
-        return after if left.shape[-2] < recent else after._dense()
+        turned = self.less(self.deviations(mirror) / (1 + size), mirror, True)
+        return replace(turned, scales=self.scales * shrink, right=turned.right * shrink).folded(recent)
 
-    def _dense(self) -> "SquareRoot":
+    def less(self, column: Tensor, row: Tensor, pinches: bool) -> "SquareRoot":
+        """T - `column`ᵀ `row`."""
+        left, right = torch.cat([self.left, column], -2), torch.cat([self.right, row], -2)
+        return SquareRoot(self.factor, self.scales, left, right, self.pinched or pinches)
+
+    def folded(self, recent: int) -> "SquareRoot":
+        """With a dense factor alone, once there are `recent` updates."""
+        if self.left.shape[-2] < recent:
+            return self
         first = self.scales[..., 0, :].diag_embed() if self.factor is None else self.factor * self.scales
-        terms = (self.left.abs().mT @ self.right.abs()).add_(first.abs()).mul_(ROUNDING / 1000)
-        factor = first.sub_(self.left.mT @ self.right)
-        return replace(
-            self.diagonal(torch.ones_like(self.scales)), factor=factor.masked_fill_(factor.abs() <= terms, 0)
-        )
+        factor = first - self.left.mT @ self.right
+        if self.pinched:
+            terms = (self.left.abs().mT @ self.right.abs()).add_(first.abs_())
+            factor.masked_fill_(factor.abs() <= 1e-14 * terms, 0)
+        return replace(self.diagonal(torch.ones_like(self.scales)), factor=factor, pinched=self.pinched)
 
 
 @dataclass(frozen=True)
@@ -109,7 +122,7 @@ class Gaussian:
         weights, offset, noise = self.mean.new_tensor(reading.terms[0]), reading.terms[1], reading.terms[2]
         noise /= repeats
         loading = self.root.loadings(weights[None])
-        signal, expected = float(loading.square().sum()), offset + float(weights @ self.mean)
+        signal, expected = float(loading.norm()) ** 2, offset + float(weights @ self.mean)
         if noise == 0 and signal == 0:
             size = abs(offset) + float(weights.abs() @ self.mean.abs())
             if abs(value - expected) > REVEAL_TOLERANCE * size + 10 * ROUNDING * float(weights.norm()):
@@ -122,5 +135,9 @@ class Gaussian:
             mean[block], variance = NormalFamily().updated(state, terms.unbind(), mean.new_tensor(value))
             scales[0, block] = variance.sqrt()
             return Gaussian(mean, SquareRoot.diagonal(scales))
-        mean = self.mean + self.root.deviations(loading)[0] * ((value - expected) / (signal + noise))
-        return Gaussian(mean, self.root.conditioned(loading, noise, MAX_RECENT))
+        total, gain = signal + noise, self.root.deviations(loading)
+        mean = self.mean.add(gain[0], alpha=(value - expected) / total)
+        if 0 < noise < MILD * (reading.terms[0] @ reading.terms[0]):
+            return Gaussian(mean, self.root.reflected(loading, noise, MAX_RECENT))
+        root = self.root.less(gain.div_(total + (total * noise) ** 0.5), loading, noise == 0)  # Potter's update
+        return Gaussian(mean, root.folded(MAX_RECENT))

@@ -94,11 +94,9 @@ def _of_finite_tree(parts: Any, gaps: np.ndarray) -> float | None:
                 values = (values[:, None] + terms[block][0][:, branch.decisions]).reshape(-1, values.shape[1])
                 probs = np.outer(probs, terms[block][1]).ravel()
             regrets.append(probs @ (values.max(-1, keepdims=True) - values[:, branch.decisions == leader]).sum(-1))
-            values = values.max(-1)
-        for moves, chances in [
-            *(terms[block] for block in branch.shared),
-            (np.zeros((1, len(gaps))), np.ones(1)),
-        ]:
+            values, places = np.unique(values.max(-1), return_inverse=True)
+            probs = np.bincount(places, probs)
+        for moves, chances in (terms[block] for block in branch.shared):
             if len(values) > MAX_ATOMS and len(chances) > 1:
                 return None
             values, places = np.unique(values[:, None] + moves[:, branch.decisions[0]], return_inverse=True)
@@ -117,8 +115,9 @@ def _maximum(rival: Atoms, holder: Atoms) -> tuple[np.ndarray, np.ndarray, float
     """The atoms of the greater of two independent values, and E max(0, rival - holder)."""
     values = np.union1d(rival[0], holder[0])
     rivals, holders = (np.bincount(values.searchsorted(own), probs, len(values)) for own, probs in (rival, holder))
-    held, above = holders.cumsum(), rivals[::-1].cumsum()[-2::-1]
-    return values, rivals * held + holders * np.append(0, rivals.cumsum()[:-1]), np.diff(values) @ (held[:-1] * above)
+    held, above, probs = holders.cumsum(), rivals[::-1].cumsum()[-2::-1], np.zeros(len(values))
+    probs[1:] = holders[1:] * rivals.cumsum()[:-1]
+    return values, probs + rivals * held, (values[1:] - values[:-1]) @ (held[:-1] * above)
 
 
 def _of_arms(parts: Any, gaps: np.ndarray) -> Estimate | None:

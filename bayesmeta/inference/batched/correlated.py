@@ -178,7 +178,7 @@ class Sharp(Correlated):
         return self.root.deviations(noise)
 
     def _taught(self, lesson: Tensor, noise: Tensor) -> tuple["Sharp", Tensor]:
-        root = self.root.conditioned(lesson, noise, lesson.shape[-1] + SPARE)
+        root = self.root.reflected(lesson, noise, lesson.shape[-1] + SPARE)
         return replace(self, root=root), self.root.deviations(lesson)
 
     def keys(self) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor
 from ...program.structure.readings import Reading
 from ..counts import DRAW_NODES, NODE_COST, NODES, Counts, beyond
 from ..families import Family, NormalFamily, Terms, stacked
-from ..gaussian import Gaussian
+from ..gaussian import MILD, Gaussian
 from .base import Outlook, padded
 from .coefficients import Coefficients, in_order
 from .hashing import row_keys
@@ -60,7 +60,7 @@ class Readings:
         loadings, _, noises = self.terms
         sizes = loadings.square().amax(0)
         finest = sizes.masked_fill(sizes == 0, torch.inf).min()  # what a reveal may leave in doubt
-        return bool((torch.where(noises > 0, noises, finest) < 1e-9 * loadings.square().sum(-1)).any())
+        return bool((torch.where(noises > 0, noises, finest) < MILD * loadings.square().sum(-1)).any())
 
     @cached_property
     def mixes(self) -> Tensor | None:
@@ -187,8 +187,6 @@ class Blocks:
             slopes = scores[:, :, 0] * counts.step
             return self._over_counts(counts, *torch.broadcast_tensors(gaps, slopes), tails)
         shift, probs = self.family.shifts(state, terms)
-        if scores.shape[-2] > 1:  # a simplex's shifts sum to zero, so a level common to its scores is only rounding
-            scores = scores - scores.take_along_dim(self.family.features(state).argmax(-1)[..., None, None], -2)
         moves = shift @ scores if scores.shape[-1] > 1 else (shift * scores.mT).sum(-1, keepdim=True)
         return (probs * beyond(moves, gaps[:, :, None]).amax(-1)).sum(-1)
 
