@@ -11,6 +11,7 @@ from .core.errors import (
     LimitError,
     ModelError,
     PolicyError,
+    SlowModelWarning,
 )
 from .core.estimates import Estimate, Values
 from .core.history import History
@@ -52,6 +53,7 @@ __all__ = [
     "Price",
     "Problem",
     "STOP",
+    "SlowModelWarning",
     "Solution",
     "Stop",
     "StorageError",

@@ -27,3 +27,7 @@ class PolicyError(BayesmetaError):
 
 class LimitError(BayesmetaError):
     """The work asked for is past a stated limit."""
+
+
+class SlowModelWarning(UserWarning):
+    """One of a problem's functions can't be vectorised, and so runs in a Python loop over worlds."""

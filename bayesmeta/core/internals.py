@@ -52,6 +52,16 @@ def takes_generator(operator: Any) -> bool:
     return any(argument.name == "generator" and argument.kwarg_only for argument in operator._schema.arguments)
 
 
+def batch_sizes() -> dict[int, int]:
+    """The size of each `vmap` in progress, by level."""
+    return {each.level(): each.batch_size() for each in pyfunctorch.retrieve_all_functorch_interpreters()}  # type: ignore[attr-defined]
+
+
+def batched(values: torch.Tensor, level: int) -> torch.Tensor:
+    """`values [size, ...]` as the `vmap` at `level` sees them."""
+    return _functorch._add_batch_dim(values, 0, level)
+
+
 def version(tensor: torch.Tensor) -> int:
     """How often torch has written to `tensor`."""
     return tensor._version

@@ -69,12 +69,7 @@ class Chart:
                 self.ranges += zip(low.flatten().tolist(), high.flatten().tolist(), strict=True)
             else:
                 source = _source(law)[0]
-                try:
-                    shape, start = bijection(source).inverse_shape(shape_of(source)), self.free
-                except NotImplementedError:
-                    raise InferenceError(
-                        f"Site {name!r} has the support {law.support}, which samplers can't move in."
-                    ) from None
+                shape, start = bijection(source).inverse_shape(shape_of(source)), self.free
                 self.free += math.prod(shape)
             self.slots[name] = Slot(is_discrete(law), tuple(shape), start, start + math.prod(shape))
 

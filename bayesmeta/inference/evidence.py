@@ -52,8 +52,11 @@ def terms_of(program: Program, groups: list[Observations], bins: int | None) -> 
             terms.append(Term(group.kernel, outcomes, outcomes.new_ones(len(outcomes)), *plans[id(group)]))
             continue
         outcomes, counts = group.tallied(device)
-        if bins is not None and group.kernel.densities == {0} and outcomes.shape[1] == 1 and len(counts) > 4 * bins:
-            (outcomes, counts), summarised = _condensed(outcomes[:, 0], counts, bins), True
+        loose = (counts == 1) & (outcomes != 0).all(1) if group.kernel.atoms else counts > 0  # an atom can't be moved
+        if bins is not None and group.kernel.densities == {0} and outcomes.shape[1] == 1 and loose.sum() > 4 * bins:
+            points, masses = _condensed(outcomes[loose, 0], counts[loose], bins)
+            outcomes, counts = torch.cat([points, outcomes[~loose]]), torch.cat([masses, counts[~loose]])
+            summarised = True
         terms.append(Term(group.kernel, outcomes, counts))
     return terms, summarised
 

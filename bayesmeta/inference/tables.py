@@ -10,6 +10,7 @@ import torch
 from ..core.history import History, Label
 from ..core.outcomes import Layout
 from ..core.seeds import derive, generator
+from ..program.compounds import ATOM
 from ..program.kernel import Kernel
 from ..program.runner import Program
 from .cells import Cells, middles_of, standardised
@@ -21,6 +22,7 @@ MAX_EXACT_ENTRIES = 2**26
 MAX_EXACT_OUTCOMES = 2**16
 MEMBERS = 6  # draws that stand for each box of outcomes
 RESOLVED = 0.02
+ATOM_WIDTH = math.exp(-ATOM)
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,8 @@ class KernelTable:
             is membership of the outcome's bin.
         exact: The outcomes are all there are.
         reveals: Part of the outcome is a noise-free, continuous function of the world.
-        widths: `[Y]`, the span of outcomes that each node stands for, if the table is a quadrature rule.
+        widths: `[Y]`, the span of outcomes that each node stands for, if the table is a quadrature rule. An
+            atom's is `ATOM_WIDTH`.
         defect: How far rows were from summing to 1 before they were scaled. Infinite unless the table is
             exact or a quadrature rule.
     """
@@ -114,10 +117,24 @@ class _Tabulator:
     def quadrature(self) -> KernelTable | None:
         if self._kernel.layout.width != 1 or self._kernel.computed:
             return None
-        nodes, widths = _rule(self._draws[:, 0], self.bins, self.seed)
+        nodes, widths = self._with_atoms() if self._kernel.atoms else _rule(self._draws[:, 0], self.bins, self.seed)
         masses = self._scores(nodes[:, None]).T.exp().mul_(widths)
         defect = float(self.population.weights @ (masses.sum(1) - 1).abs())
         return self._normalised(nodes[:, None], masses, widths, defect) if defect < RESOLVED else None
+
+    def _with_atoms(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """A node for each atom, and a rule for the density beside them, however little of the mass that holds."""
+        draws = self._draws[:, 0]
+        values, counts = draws.unique(return_counts=True)
+        atoms = torch.cat([values[counts > 1], values.new_zeros(1)]).unique()
+        factor = min(16, len(draws) // int((counts == 1).sum() + 1))
+        if factor > 4 and not self.program.loops_in(self.computation, self.history):
+            draws = self._simulate(systematic(self.population.weights, factor * len(draws), self.seed))[:, 0]
+        rest = draws[~torch.isin(draws, atoms)]
+        nodes, widths = _rule(rest, self.bins, self.seed) if len(rest) > 1 else (rest[:0], rest[:0])
+        apart = ~torch.isin(nodes, atoms)
+        nodes, order = torch.cat([nodes[apart], atoms]).sort()
+        return nodes, torch.cat([widths[apart], torch.full_like(atoms, ATOM_WIDTH)])[order]
 
     def sampled(self) -> KernelTable:
         """Boxes of outcomes, with each world's chance of a box estimated from a few draws in it."""

@@ -72,7 +72,11 @@ class Cloud:
 
 
 class Target:
-    """The bridge from the posterior at `history[:start]` (the bare prior if 0) to that at `history`."""
+    """The bridge from the posterior at `history[:start]` (the bare prior if 0) to that at `history`.
+
+    Attributes:
+        widens: Whether the bridge takes a scale or mask into account, and so may lead to far wider a law.
+    """
 
     @torch.inference_mode(False)  # what is made here goes into gradients
     def __init__(self, program: Program, history: History, start: int = 0, bins: int | None = None) -> None:
@@ -103,6 +107,7 @@ class Target:
                     self.free + size * term.chart.free,
                     self.ranges + size * term.chart.ranges,
                 )
+        self.widens = bool(program.conditioned and program.prior.tilted) and not start
         self.carries = any(term.chart is not None for term in self.terms)
         self._key = ("density", frozenset(term.kernel.computation for term in self.terms))
         self.differentiable = self.free > 0

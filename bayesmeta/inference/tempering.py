@@ -14,6 +14,7 @@ from .particles import effective_size
 from .population import ISLANDS
 from .tables import systematic
 from .target import Cloud, Target
+from .widening import Widening
 
 KEPT = 0.5  # the share of the effective size that survives a stage
 PLAIN_STAGES, MAX_STAGES = 6, 400
@@ -102,11 +103,13 @@ def anneal(target: Target, cloud: Cloud, tuning: Tuning, seed: int) -> tuple[Clo
     """
     mover, moves = Mover(target, tuning, derive(seed, "moves")), target.free or target.ranges
     beta, stages, leap, misses = 0.0, 0, 4.0, [math.inf] * PATIENCE
+    widening = Widening(target)
     while beta < 1:
         stages += 1
         if stages > MAX_STAGES:
             raise InferenceError(f"SMC did not reach the posterior in {MAX_STAGES} stages. Check the data's scale.")
-        rise, violating = _rise(cloud, beta), cloud.violating
+        ceiling = widening.ceiling(cloud, beta)
+        rise, violating = min(_rise(cloud, beta), ceiling - beta), cloud.violating
         if violating.all():
             misses.append(float(cloud.gain.max() / PENALTY))
             if misses[-1 - PATIENCE] - misses[-1] <= 1e-3 * (misses[-1] % 1):  # no nearer to the data
@@ -114,7 +117,7 @@ def anneal(target: Target, cloud: Cloud, tuning: Tuning, seed: int) -> tuple[Clo
         following = 1.0 if rise == 1 - beta else beta + rise
         weights = island_weights(cloud, rise)
         if stages > PLAIN_STAGES and following < 1 and not violating.any():
-            further = min(1.0, max(beta + leap * rise, beta * min(leap, 16) / 2))
+            further = min(ceiling, max(beta + leap * rise, beta * min(leap, 16) / 2))
             carried = _transported(target, cloud, beta, further)
             leap = max(2.0, leap / 4) if carried is None else 4 * leap
             if carried is not None:

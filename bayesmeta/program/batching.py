@@ -1,8 +1,11 @@
 """Runs a function written for one world over many: by `vmap` if it can, branch by branch, or in a loop."""
 
 import functools
+import sys
 import threading
 from collections.abc import Callable, Hashable
+from contextlib import suppress
+from types import CodeType
 from typing import Any, TypeAlias
 
 import torch
@@ -14,6 +17,7 @@ from ..core.internals import tree_flatten, tree_map, tree_unflatten
 from .promotion import ESCAPES, Promotion, unwrapped, varies
 from .rows import distinct_rows
 from .sandbox import streams
+from .slowness import Witness, package_of
 
 CHUNK_ELEMENTS = 2**21
 MAX_CHUNK = 16_384
@@ -21,6 +25,7 @@ MAX_BRANCHES = 64
 FEW = 2  # a loop over this many worlds beats the overhead of vmap
 
 VECTORISED, BRANCHING, LOOP = range(3)
+_SCRATCH = frozenset({torch.zeros, torch.ones, torch.empty})
 
 Piece: TypeAlias = tuple[torch.Tensor | slice, Any]  # some rows, and the results for them
 
@@ -37,7 +42,10 @@ class _Fork(BaseException):
 
 
 class _Branching(TorchFunctionMode):
-    """Lets `if`, `int()` and `list[k]` through where all worlds agree, and forks the batch elsewhere."""
+    """Lets `if`, `int()` and `list[k]` through where all worlds agree, and forks the batch elsewhere.
+
+    It also gives each world its own copy of a blank tensor, which can then be filled in place.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -53,7 +61,18 @@ class _Branching(TorchFunctionMode):
             if groups.max() < MAX_BRANCHES:
                 Promotion.failures += 1
                 raise _Fork(groups)
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if func in _SCRATCH and result.is_floating_point() and not _called_by_library():
+            for level, size in internals.batch_sizes().items():
+                result = result + internals.batched(torch.zeros(size), level)
+        return result
+
+
+def _called_by_library() -> bool:
+    frame: Any = sys._getframe(2)
+    while frame.f_code.co_name == "__torch_function__":
+        frame = frame.f_back
+    return package_of(frame) == "bayesmeta"
 
 
 def _vectorised(body: Callable[..., Any], inputs: tuple[Any, ...], size: int) -> Any:
@@ -115,6 +134,7 @@ class Mapper:
     def __init__(self) -> None:
         self.routes: dict[Hashable, int] = {}
         self._thread = threading.local()
+        self._told: set[CodeType] = set()
 
     def looped(self) -> int:
         """How many large batches this thread has had to loop over."""
@@ -158,6 +178,14 @@ class Mapper:
         chunks = (slice(start, min(start + chunk, size)) for start in starts)
         return [piece for rows in chunks for piece in self._run(key, body, inputs, rows, who)]
 
+    def _warn(self, body: Callable[..., Any], inputs: tuple[Any, ...], size: int) -> None:
+        """Fail once more, this time watching where."""
+        position = streams().position()
+        with _Branching(), Witness() as witness, suppress(_Fork):
+            _vectorised(body, inputs, size)
+        streams().rewind(position)
+        witness.warn(self._told)
+
     def _run(
         self,
         key: Hashable,
@@ -194,6 +222,8 @@ class Mapper:
             streams().rewind(start)
         results = _looped(body, inputs, size)
         if size > MAX_BRANCHES:
+            if route != LOOP:
+                self._warn(body, inputs, size)
             self.routes[key], self._thread.looped = LOOP, self.looped() + 1
         if who is not None:
             return [(rows, _joined(torch.stack, results, who))]

@@ -16,7 +16,9 @@ from ..core.outcomes import Layout, Part
 from ..core.problem import Problem
 from . import noise
 from .batching import Guarded, over_rows
+from .compounds import has_atoms
 from .laws import PENALTY, check_parameters, draw, dtype_of, shape_of, site_log_density
+from .meaning import Meaning
 from .plans import Plan, find_plan
 from .promotion import Promotion, unwrapped
 from .sites import Supply, as_tensors, run
@@ -67,6 +69,7 @@ class Kernel:
         computed: Whether some part of the outcome has been seen to be computed rather than drawn.
         noisy: Whether it has been seen to have private noise that can't be summed.
         sampled: Whether such noise is beyond quadrature too.
+        atoms: Whether it has been seen to return a draw that has both atoms and a density.
         breadth: About how many values of the noise scoring one outcome goes through.
     """
 
@@ -76,7 +79,8 @@ class Kernel:
         self.partial = False  # it failed in worlds that its history rules out, so its tables skip those
         self.problem, self.computation, self.history = problem, computation, history
         self.who = f"observe(theta, {computation!r})"
-        self.draws = self.computed = self.noisy = self.sampled = self.forks = False
+        self.draws = self.computed = self.noisy = self.sampled = self.forks = self.atoms = False
+        self._split: set[str] = set()  # private sites that are drawn part by part, so that atoms are summed
         self.breadth = 1
         self.refusal: ModelError | None = None  # why it has no likelihood, if it has none
         self.densities: frozenset[int] | None = None
@@ -108,9 +112,10 @@ class Kernel:
             return torch.stack([self._tensor(item) for item in part])
         return as_tensors(self.who, part)
 
-    def _call(self, world: Guarded, supply: Supply) -> Any:
-        theta = world.theta()
-        return run(self.who, lambda: self.problem.run_kernel(theta, self.computation, self.history), supply)
+    def _call(self, world: Guarded, supply: Supply, whole: bool = False) -> Any:
+        theta, meaning = world.theta(), Meaning(self.who, supply, split=() if whole else self._split)
+        kernel = lambda: self.problem.run_kernel(theta, self.computation, self.history)
+        return run(self.who, meaning.around(kernel), supply)
 
     def outcome(self, world: Guarded, supply: Supply) -> torch.Tensor:
         """The flat outcome `[width]` when sites take their values from `supply`."""
@@ -124,13 +129,17 @@ class Kernel:
             self.draws = True
             return draw(law)
 
-        return self.outcome(world, supply)
+        return _flat(self._parts(self._call(world, supply, whole=True)))
 
     def plan(self, world: Guarded, fixed: dict[str, torch.Tensor]) -> Plan:
         """The role of each site in this world."""
         plan = find_plan(self.who, lambda supply: self._parts(self._call(world, supply)), fixed)
+        if hidden := [name for name in plan.integrated if has_atoms(plan.laws[name])]:
+            self._split.update(hidden)
+            return self.plan(world, fixed)
         if plan.fork is None:
             self._note(plan.densities)
+            self.atoms |= any(has_atoms(plan.laws[name]) for name in plan.returned)
             self.computed |= plan.computed
             self.noisy |= bool(plan.integrated)
             self.sampled |= bool(plan.integrated) and not plan.one_dimensional
@@ -171,6 +180,7 @@ class Kernel:
         if escapes[0] != escapes[1]:  # Python looked at a tensor after the draw, and may not always return it
             return None
         self._note(frozenset(() if is_discrete(law) else range(value.numel())))
+        self.atoms |= has_atoms(law)
         return name, law
 
     def log_likelihood(self, world: Guarded, outcomes: torch.Tensor, how: Scoring) -> torch.Tensor:

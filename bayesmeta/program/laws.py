@@ -11,12 +11,11 @@ import pyro.distributions as dist
 import torch
 from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import distributions as td
-from torch._C import _functorch
-from torch._functorch import pyfunctorch
 from torch.distributions import constraints
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import logsigmoid, normalize
 from torch.overrides import TorchFunctionMode
 
+from ..core import internals
 from ..core.errors import ModelError
 from .promotion import unwrapped, varies
 
@@ -24,7 +23,7 @@ from .promotion import unwrapped, varies
 PENALTY = -1e30
 ROUNDING = 1e-6
 
-_WRAPPERS = (td.Independent, dist.MaskedDistribution, ExpandedDistribution)
+WRAPPERS = (td.Independent, dist.MaskedDistribution, ExpandedDistribution)
 _Tensor: Any = torch.Tensor
 _FILLS: dict[Any, Any] = {
     _Tensor.normal_: lambda shape, mean=0.0, std=1.0: mean + std * torch.randn(shape),
@@ -34,9 +33,27 @@ _FILLS: dict[Any, Any] = {
 }
 
 
+class Unusable(ModelError, NotImplementedError):
+    """A distribution lacks what is asked of it."""
+
+
+class Restated(dist.TorchDistribution):
+    """A distribution of the library's own, which stands in for one of Pyro's."""
+
+    arg_constraints: Any = {}
+    dtype: Any = torch.float64
+
+    def score(self, value: torch.Tensor, soft: bool) -> torch.Tensor:
+        """See `log_density`."""
+        raise NotImplementedError
+
+    def draw(self) -> torch.Tensor:
+        raise NotImplementedError
+
+
 def core(law: Any) -> Any:
     """The distribution inside any `to_event`, `mask` and `expand` wrappers."""
-    while isinstance(law, _WRAPPERS):
+    while isinstance(law, WRAPPERS):
         law = law.base_dist
     return law
 
@@ -56,6 +73,8 @@ def shape_of(law: Any) -> torch.Size:
 def dtype_of(law: Any) -> torch.dtype:
     """The dtype of a draw."""
     law = core(law)
+    if isinstance(law, Restated):
+        return law.dtype
     if isinstance(law, td.MixtureSameFamily):
         return dtype_of(law.component_distribution)
     return torch.long if isinstance(law, td.Categorical) else torch.float64
@@ -95,19 +114,31 @@ class _OutOfPlace(TorchFunctionMode):
 
 def draw(law: Any) -> torch.Tensor:
     """One draw. Under `vmap`, the few samplers that can't be batched raise."""
-    law = expanded_core(law)
+    try:
+        return _draw(expanded_core(law))
+    except Unusable:
+        raise
+    except NotImplementedError:
+        raise Unusable(
+            f"{type(core(law)).__name__} has no sampler, so it serves only with obs= in the prior."
+        ) from None
+
+
+def _draw(law: Any) -> torch.Tensor:
+    if isinstance(law, Restated):
+        return law.draw()
     if isinstance(law, td.Beta):
         return draw(law._dirichlet)[..., 0]
     if isinstance(law, td.Dirichlet):
         # In logs, since Gamma draws of tiny concentration underflow together.
         shapes = law.concentration
-        logs = torch._standard_gamma(shapes + 1).log() + torch.log1p(-torch.rand(shapes.shape)) / shapes
+        logs = internals.standard_gamma(shapes + 1).log() + torch.log1p(-torch.rand(shapes.shape)) / shapes
         return logs.softmax(-1).clamp(torch.finfo(logs.dtype).tiny, 1 - 2**-53)
-    if isinstance(law, td.Wishart):  # Bartlett's decomposition
-        factor, size = law._unbroadcasted_scale_tril, law.event_shape[-1]
-        chi = (2 * torch._standard_gamma((law.df[..., None] - torch.arange(size)) / 2)).sqrt()
-        root = factor @ (torch.randn(shape_of(law)).tril(-1) + torch.diag_embed(chi))
+    if isinstance(law, td.Wishart):
+        root = law._unbroadcasted_scale_tril @ _bartlett(law.df, shape_of(law))
         return root @ root.mT
+    if isinstance(law, td.LKJCholesky):  # a Wishart's correlations; torch's sampler strays from its density past 2 × 2
+        return normalize(_bartlett(2 * law.concentration + law.dim - 1, shape_of(law)), dim=-1)
     if isinstance(law, td.Binomial):
         return _binomial(law.total_count, law.probs)
     if isinstance(law, dist.BetaBinomial):
@@ -116,18 +147,24 @@ def draw(law: Any) -> torch.Tensor:
         return _multinomial(law.total_count, draw(law._dirichlet))
     if isinstance(law, td.Multinomial):
         return _multinomial(law.total_count, law.probs)
-    if is_plain_transform(law) and isinstance(core(law.base_dist), td.Beta | td.Dirichlet):
+    if is_plain_transform(law) and isinstance(core(law.base_dist), td.Beta | td.Dirichlet | td.LKJCholesky | Restated):
         return td.ComposeTransform(law.transforms)(draw(law.base_dist))
-    level = _functorch.maybe_current_level()
+    level = internals.current_level()
     if level is None:
         return law.sample()
     if level == 1 and not any(map(varies, parameters(law))):  # any sampler can make all worlds' draws at once
-        size = pyfunctorch.retrieve_current_functorch_interpreter().batch_size()  # type: ignore[attr-defined]
-        with pyfunctorch.temporarily_pop_interpreter_stack():
+        size = internals.batch_sizes()[level]
+        with internals.outside_vmap():
             draws = law.sample((size,))
-        return _functorch._add_batch_dim(draws, 0, level)
+        return internals.batched(draws, level)
     with _OutOfPlace():
         return law.rsample().detach() if law.has_rsample else law.sample()
+
+
+def _bartlett(df: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """The Cholesky factor of a standard Wishart draw."""
+    chi = (2 * internals.standard_gamma((df[..., None] - torch.arange(shape[-1])) / 2)).sqrt()
+    return torch.randn(shape).tril(-1) + torch.diag_embed(chi)
 
 
 def _binomial(total: torch.Tensor, probs: torch.Tensor) -> torch.Tensor:
@@ -162,21 +199,32 @@ def log_density(law: Any, value: torch.Tensor, soft: bool = False, masked: bool 
     """
     if isinstance(law, td.Independent):
         return sum_last(log_density(law.base_dist, value, soft, masked), law.reinterpreted_batch_ndims)
-    if isinstance(law, _WRAPPERS):
+    if isinstance(law, WRAPPERS):
         scores = log_density(law.base_dist, value, soft, masked)
         if masked and isinstance(law, dist.MaskedDistribution):
             return torch.where(torch.as_tensor(law._mask), scores, 0.0)
         return scores
+    if isinstance(law, Restated):
+        return law.score(value, soft)
     if isinstance(law, td.MixtureSameFamily):
         parts = log_density(law.component_distribution, law._pad(value), soft)
-        return (parts + _log_probs(law.mixture_distribution)).logsumexp(-1)
+        return (parts + log_probs(law.mixture_distribution)).logsumexp(-1)
     support = law.support
-    scores = _unchecked(law, value, soft)
+    try:
+        scores = _unchecked(law, value, soft)
+    except Unusable:
+        raise
+    except NotImplementedError:
+        raise Unusable(f"{type(law).__name__} has no density here, so nothing can be inferred through it.") from None
     if support is constraints.real or isinstance(law, dist.Unit):
         return scores
     inside = support.check(value)
     if support is constraints.simplex:
         inside = (value >= 0).all(-1) & ((value.sum(-1) - 1).abs() < 10 * ROUNDING)
+    elif support is dist.constraints.sphere:
+        inside = (value.norm(dim=-1) - 1).abs() < 10 * ROUNDING
+    elif support is constraints.corr_cholesky:
+        inside = constraints.lower_cholesky.check(value) & ((value.norm(dim=-1) - 1).abs() < 10 * ROUNDING).all(-1)
     elif isinstance(law, td.Multinomial | dist.DirichletMultinomial):
         inside = ((value >= 0) & (value % 1 == 0)).all(-1) & (value.sum(-1) == law.total_count)
     if not varies(inside) and inside.all():
@@ -195,11 +243,11 @@ def _given_probs(law: Any) -> bool:
     return "probs" in vars(law) and ("logits" not in vars(law) or law._param is law.probs)
 
 
-def _log_probs(law: Any) -> torch.Tensor:
+def log_probs(law: Any) -> torch.Tensor:
     return law.probs.clamp(min=0).log() if _given_probs(law) else law.logits
 
 
-def _log_odds(law: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def log_odds(law: Any) -> tuple[torch.Tensor, torch.Tensor]:
     if not _given_probs(law):
         return logsigmoid(law.logits), logsigmoid(-law.logits)
     probs = law.probs.clamp(0, 1)
@@ -215,19 +263,19 @@ def _times(count: torch.Tensor, log_prob: torch.Tensor) -> torch.Tensor:
 
 def _unchecked(law: Any, value: torch.Tensor, soft: bool) -> torch.Tensor:
     if isinstance(law, td.Bernoulli):
-        return torch.where(value == 1, *_log_odds(law))
+        return torch.where(value == 1, *log_odds(law))
     if isinstance(law, td.Binomial):
-        (hit, miss), trials = _log_odds(law), law.total_count
+        (hit, miss), trials = log_odds(law), law.total_count
         ways = (trials + 1.0).lgamma() - (value + 1.0).lgamma() - (trials - value + 1.0).lgamma()
         return _times(value, hit) + _times(trials - value, miss) + ways
     if isinstance(law, td.Categorical):
-        index, logs = torch.broadcast_tensors(value.long()[..., None], _log_probs(law))
+        index, logs = torch.broadcast_tensors(value.long()[..., None], log_probs(law))
         return logs.gather(-1, index[..., :1].clamp(0, logs.shape[-1] - 1))[..., 0]
     if isinstance(law, td.OneHotCategorical | td.Multinomial):
         ways = (value.sum(-1) + 1.0).lgamma() - (value + 1.0).lgamma().sum(-1)
-        return _times(value, _log_probs(law._categorical)).sum(-1) + ways
+        return _times(value, log_probs(law._categorical)).sum(-1) + ways
     if isinstance(law, td.Geometric):
-        hit, miss = _log_odds(law)
+        hit, miss = log_odds(law)
         return hit + _times(value, miss)
     if isinstance(law, td.Uniform):
         return torch.zeros_like(value) - (law.high - law.low).log()

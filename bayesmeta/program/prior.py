@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import pyro.distributions as dist
@@ -12,7 +13,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ..core.errors import ModelError
 from ..core.problem import Problem
 from .batching import LOOP, Mapper
-from .laws import check_parameters, core, draw, log_density, shape_of, site_log_density
+from .laws import check_parameters, core, draw, shape_of, site_log_density
+from .meaning import Meaning
+from .powers import observed_score
 from .promotion import unwrapped
 from .quantiles import even_uniforms, quantile
 from .sandbox import sandbox
@@ -38,7 +41,7 @@ class Prior:
 
     Attributes:
         sites: The latent sites, in the order they are drawn.
-        conditioned: Whether it has `obs=` sites or factors.
+        tilted: The latent sites that are scaled or masked, which may leave the log joint improper.
         example: Θ in one world.
         breadth: About how many numbers one run holds.
     """
@@ -46,7 +49,8 @@ class Prior:
     def __init__(self, problem: Problem, device: torch.device, mapper: Mapper) -> None:
         self._function, self.device, self._mapper = problem.prior, device, mapper
         self.sites: dict[str, Site] = {}
-        self.conditioned = False
+        self._weighted = False
+        self.tilted: set[str] = set()
         self.breadth = 1
         values: dict[str, torch.Tensor] = {}
 
@@ -57,19 +61,28 @@ class Prior:
             return values[name].clone()
 
         def note(msg: Any) -> None:
-            self.conditioned = True
+            self._weighted = True
             self.breadth += torch.as_tensor(msg["value"]).numel()
 
         with sandbox(0, device):
             with only_site_randomness(WHO, draws=True):
-                self.example = as_tensors(WHO, run(WHO, self._function, discover, note))
+                self.example = as_tensors(WHO, self._call(discover, note, lambda *_: None))
             self.breadth += sum(leaf.numel() for leaf in tree_leaves(self.example))
             check_repeatable(WHO, lambda: self._score(values, strict=False), 4)
+
+    def _call(self, supply: Supply, observe: Callable[[Any], None], tilt: Callable[..., None]) -> Any:
+        def noted(name: str, law: Any, score: Callable[[], torch.Tensor]) -> None:
+            self._weighted = True
+            if name in self.sites:
+                self.tilted.add(name)
+            tilt(name, law, score)
+
+        return run(WHO, Meaning(WHO, supply, noted).around(self._function), supply, observe)
 
     def run(
         self, supply: Supply, *, weigh: bool = True, strict: bool = False, soft: bool = False
     ) -> tuple[Any, torch.Tensor]:
-        """In one world, with sites from `supply`: Θ, and the log weight of `obs=` sites and factors."""
+        """In one world, with sites from `supply`: Θ, and the log joint less the log density of bare draws."""
         seen: set[str] = set()
         scores = [torch.zeros(())]
 
@@ -84,12 +97,19 @@ class Prior:
             seen.add(name)
             return supply(name, law).clone()
 
-        def observe(msg: Any) -> None:
-            self.conditioned = True
-            if weigh:
-                scores.append(_observed_score(msg, strict, soft))
+        def add(name: str, law: Any, score: Callable[[], torch.Tensor]) -> None:
+            if strict and not isinstance(core(law), dist.Unit):
+                check_parameters(WHO, name, law)
+            scores.append(score())
+            if strict and not (unwrapped(scores[-1]) < math.inf).all():
+                raise ModelError(f"In the prior, site {name!r} scores NaN or +inf in some worlds.")
 
-        theta = as_tensors(WHO, run(WHO, self._function, checked, observe))
+        def observe(msg: Any) -> None:
+            self._weighted = True
+            if weigh:
+                add(msg["name"], msg["fn"], lambda: observed_score(msg, soft))
+
+        theta = as_tensors(WHO, self._call(checked, observe, add if weigh else lambda *_: None))
         if len(seen) < len(self.sites):
             raise _changing(next(name for name in self.sites if name not in seen))
         return theta, functools.reduce(torch.add, scores)
@@ -99,7 +119,7 @@ class Prior:
             return self._mapper.map((WHO, key), WHO, body, inputs, size, self.breadth)
 
     def sample(self, size: int, seed: int, groups: int | None = None) -> Worlds:
-        """Independent worlds, before any `obs=` site or factor is applied.
+        """Independent worlds, before any `obs=` site, factor, scale or mask is applied.
 
         With `groups`, they form that many independent groups, in each of which they are spread evenly.
         """
@@ -148,6 +168,11 @@ class Prior:
     @functools.cached_property
     def nudged_reference(self) -> Worlds:
         return self.nudged(self.reference)
+
+    @property
+    def conditioned(self) -> bool:
+        """Whether bare draws miss part of the log joint: `obs=` sites, factors, scales or masks."""
+        return self._weighted or (len(self.reference) > 0 and self._weighted)  # only some worlds may meet one
 
     @property
     def loops(self) -> bool:
@@ -231,16 +256,6 @@ class Prior:
             children.append(options[parent, option])
         ordered, order = torch.cat(parents).sort(stable=True)
         return tree_map(lambda column: column[ordered], values) | {name: torch.cat(children)[order]}
-
-
-def _observed_score(msg: Any, strict: bool, soft: bool) -> torch.Tensor:
-    if strict and not isinstance(core(msg["fn"]), dist.Unit):
-        check_parameters(WHO, msg["name"], msg["fn"])
-    scores = log_density(msg["fn"], torch.as_tensor(msg["value"]).double(), soft, masked=True) * msg["scale"]
-    score = (scores if msg["mask"] is None else torch.where(torch.as_tensor(msg["mask"]), scores, 0.0)).sum()
-    if strict and not (unwrapped(score) < math.inf).all():
-        raise ModelError(f"In the prior, site {msg['name']!r} scores NaN or +inf in some worlds.")
-    return score
 
 
 def _changing(name: str) -> ModelError:

@@ -106,7 +106,7 @@ def untracked(who: str) -> ModelError:
     """The error for a function that is random outside Pyro."""
     return ModelError(
         f"{who} is random, or keeps state, outside its sample sites (numpy.random, random, torch.rand, "
-        "`.sample()` or a subsampled plate), where inference can't see it. Draw with Pyro instead, as in "
+        "`.sample()`, a plate's subsample_size or poutine.block), where inference can't see it. Draw with Pyro, as in "
         '`pyro.sample("noise", dist.Normal(0.0, 1.0))`, in the prior or the kernel.'
     )
 

@@ -9,7 +9,7 @@ import torch
 from torch import distributions as td
 from torch.distributions import constraints
 
-from .laws import core, dtype_of, element_support, expanded_core, log_density, shape_of
+from .laws import Unusable, core, dtype_of, element_support, expanded_core, log_density, shape_of
 from .promotion import across_worlds
 
 _COUNT_VECTORS = (td.OneHotCategorical, td.Multinomial, dist.DirichletMultinomial)
@@ -50,6 +50,8 @@ def example(law: Any, position: float = 0.3) -> torch.Tensor:
         if isinstance(low, torch.Tensor):
             return (torch.zeros(shape) + low + above).to(dtype_of(law))
         return torch.full(shape, above if _unbounded(low) else low + above, dtype=dtype_of(law))
+    if support is dist.constraints.sphere:
+        return torch.nn.functional.normalize(torch.arange(shape[-1]) + torch.full(shape, position), dim=-1)
     transform = bijection(law)
     return transform(torch.full(transform.inverse_shape(shape), position)).clone()
 
@@ -61,7 +63,12 @@ def _unbounded(end: Any) -> bool:
 def bijection(law: Any) -> td.Transform:
     """A smooth map from unconstrained numbers onto the support of a continuous distribution."""
     support = element_support(law)
-    return _PositiveDefinite() if support is constraints.positive_definite else td.biject_to(support)
+    try:
+        return _PositiveDefinite() if support is constraints.positive_definite else td.biject_to(support)
+    except NotImplementedError:
+        raise Unusable(
+            f"{type(core(law)).__name__} has a support that samplers can't move in. Build the value from simpler draws."
+        ) from None
 
 
 class _PositiveDefinite(td.Transform):
@@ -126,7 +133,8 @@ def choices(law: Any, limit: int, possible_only: bool = False) -> torch.Tensor |
     each = [options] * elements
     if possible_only:
         spread = options.reshape(len(options), *[1] * len(inner.batch_shape), *inner.event_shape)
-        possible = across_worlds(log_density(inner, spread) != -math.inf, torch.any)
+        scores = log_density(inner, spread).expand(len(options), *inner.batch_shape)
+        possible = across_worlds(scores != -math.inf, torch.any)
         each = [options[kept] for kept in possible.reshape(len(options), -1).unbind(1)]
     if not 0 < math.prod(len(values) for values in each) <= limit or not elements:
         return None

@@ -56,7 +56,7 @@ class Structure:
                 self._prior_noise += tensor_of(observed).numel()
 
         try:
-            with sandbox(0, CPU), Sites(note):
+            with sandbox(0, CPU), Sites(note, prior=True):
                 self.problem.prior()
         except Unstructured:
             raise
@@ -96,7 +96,7 @@ class Structure:
                     gaussians[name] = recorder.add(value)
                 return value
 
-            with Sites(supply):
+            with Sites(supply, prior=True):
                 parts, self._theta_form = tree_flatten(self.problem.prior())
             leaves.extend(_Slot(recorder.add(p)) if isinstance(p, torch.Tensor) else p for p in parts)
             return recorder.tensors

@@ -8,6 +8,8 @@ import torch
 from pyro.poutine.messenger import Messenger
 
 from ...core.handlers import is_site
+from ..powers import power_of, powered
+from ..promotion import varies
 from .tracing import Unstructured
 
 GAUSSIAN = ("Normal", "MultivariateNormal", "LowRankMultivariateNormal")
@@ -51,11 +53,14 @@ def parameters(kind: str, law: Any) -> list[torch.Tensor]:
 
 
 class Sites(Messenger):
-    """Sets each random site to `supply(name, kind, law, observed)`, or lets it be drawn if that is None."""
+    """Sets each random site to `supply(name, kind, law, observed)`, or lets it be drawn if that is None.
 
-    def __init__(self, supply: Callable[[str, str, Any, Any], torch.Tensor | None]) -> None:
+    In a `prior`, a scaled or masked site is replaced by the law of its density raised to that power.
+    """
+
+    def __init__(self, supply: Callable[[str, str, Any, Any], torch.Tensor | None], prior: bool = False) -> None:
         super().__init__()
-        self.supply = supply
+        self.supply, self.prior = supply, prior
         self.names: set[str] = set()
 
     def _pyro_sample(self, msg: Any) -> None:
@@ -65,13 +70,15 @@ class Sites(Messenger):
         if name in self.names:
             raise Unstructured(f"site {name!r} is drawn twice")
         self.names.add(name)
-        if msg["mask"] is not None or not (isinstance(msg["scale"], float | int) and msg["scale"] == 1):
-            raise Unstructured(f"site {name!r} is masked, scaled or subsampled")
+        if (power := power_of(msg)) is not None:
+            fn = powered(fn, power) if self.prior and not varies(power) else None
+            if fn is None or (msg["value"] is not None and law_of(name, fn)[0] not in GAUSSIAN):
+                raise Unstructured(f"site {name!r} is masked, scaled or subsampled")
         if msg["args"] or msg["kwargs"]:
             raise Unstructured(f"site {name!r} has a sample shape")
         kind, law = law_of(name, fn)
         if kind == "Delta":
-            if msg["is_observed"] or torch.as_tensor(law.log_density).any():
+            if msg["value"] is not None or torch.as_tensor(law.log_density).any():
                 raise Unstructured(f"site {name!r} is a Delta that conditions the model")
             msg["value"] = law.v
         elif (value := self.supply(name, kind, law, msg["value"])) is not None:
