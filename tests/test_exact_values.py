@@ -373,3 +373,22 @@ def test_finite_worlds_with_rare_values_and_large_stakes(seed, tangled):
     assert_exact(bm.myopic_voc(belief)[0], mp.chop(sum(map(best, joints)) - best(weights), 1e-60))
     logs = [[mp.log(p / sum(joint)) for p in own] for joint, own in zip(joints, likelihoods, strict=True)]
     assert_exact(bm.information_gain(belief)[0], sum(map(mp.fdot, joints, logs)))
+
+
+def revealing(show):
+    """Ten levels, each with two stakes. Their product has no closed form, so the world is enumerated."""
+    prior = lambda: pyro.sample("x", dist.Categorical(torch.ones(2, 10)).to_event(1)).double()
+    utility = lambda x, go: go * (x[0] - 4.5) * (1 + x[1] % 2)
+    return bm.Problem(prior, lambda x, c: show(x[0]) + 0 * x[0] * x[1], [0], decisions=[0, 1], utility=utility)
+
+
+@pytest.mark.parametrize("unit", [1e-27, 1e-16, 1e-8, 1e8])
+def test_a_reveal_in_any_unit(unit):
+    belief = bm.infer(revealing(lambda level: unit * level))
+    assert_exact(bm.myopic_voc(belief)[0], 1.875)
+    assert_exact(bm.evppi(belief, lambda x: unit * x[0]), 1.875)
+    assert_exact(bm.information_gain(belief)[0], np.log(10))
+
+
+def test_rounding_reveals_nothing():
+    assert_exact(bm.myopic_voc(bm.infer(revealing(lambda level: 0.1 * level + 0.2 * level - 0.3 * level)))[0], 0)

@@ -23,6 +23,13 @@ def columns(values: Any) -> torch.Tensor:
 
 
 def rounded(values: torch.Tensor) -> torch.Tensor:
-    """`values` to 13 significant digits and 13 decimals, so that 0.1 + 0.2 and 0.3 count as one."""
-    scale = 10 ** (12 - values.abs().log10().floor()).clamp(0, 13)
+    """`values [N, ...]` to 13 significant digits and 13 decimals, so that 0.1 + 0.2 and 0.3 count as one.
+
+    A column in tiny units keeps 9 digits of its largest value. One that holds only what cancellation left, such as
+    0.1 + 0.2 - 0.3, shows it by having few bits, and is zero.
+    """
+    digits = 12 - values.abs().log10().floor()
+    decimals = (digits.nan_to_num(0, 300).amin(0) - 4).clamp(13, 300)
+    residue = (values.bfloat16() == values).all(0) & (decimals < 27)
+    scale = 10 ** digits.clamp_min(0).minimum(decimals.masked_fill(residue, 13))
     return (values * scale).round() / scale + 0.0
