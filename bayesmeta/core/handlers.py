@@ -33,6 +33,11 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+def _shared() -> bool:
+    """Whether this thread sees Pyro as the rest of the process does."""
+    return _thread.handlers is internals.HANDLER_STACK
+
+
 class _Handlers(UserList[Messenger]):
     """The calling thread's handler stack."""
 
@@ -57,7 +62,7 @@ class _Validation:
     """A distribution's default for `validate_args`. Checks on values can't run under `vmap`."""
 
     def __get__(self, law: Any, kind: Any = None) -> bool:
-        return _thread.handlers is internals.HANDLER_STACK and getattr(Distribution, internals.VALIDATION)
+        return _shared() and getattr(Distribution, internals.VALIDATION)
 
 
 def divert(shared: Any) -> None:
@@ -106,16 +111,20 @@ def switch_validation() -> None:
             setattr(kind, internals.VALIDATION, _Validation())
 
 
+_toggle, _flag = pyro.validation_enabled, pyro.poutine.is_validation_enabled
+
+
+@functools.wraps(_toggle)
 @contextmanager
-def _validation_enabled(is_validate: bool = True, original: Any = pyro.validation_enabled) -> Iterator[None]:
-    """`pyro.validation_enabled`, which NUTS calls at every step of its warm-up."""
-    with original(is_validate) if _thread.handlers is internals.HANDLER_STACK else nullcontext():
+def _validation_enabled(is_validate: bool = True) -> Iterator[None]:
+    with _toggle(is_validate) if _shared() else nullcontext():  # NUTS calls it at every step of its warm-up
         yield
 
 
-pyro.validation_enabled = functools.update_wrapper(_validation_enabled, pyro.validation_enabled, ("__doc__",))
 _Allocator = type(internals.DIM_ALLOCATOR)
-internals.replace_handler_stack(_Handlers())
+internals.rebind(internals.HANDLER_STACK, _Handlers())
+internals.rebind(_toggle, _validation_enabled)
+internals.rebind(_flag, lambda: _shared() and _flag(), "pyro.poutine.scale_messenger")
 divert(internals.DIM_ALLOCATOR)
 switch_validation()
 

@@ -67,11 +67,11 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def replace_handler_stack(stack: Any) -> None:
-    """Have Pyro keep its handlers in `stack`. Several of its modules hold the list under their own name."""
+def rebind(original: Any, replacement: Any, package: str = "pyro") -> None:
+    """Replace one of Pyro's objects in each module of `package` that holds it under a name of its own."""
     for name, module in list(sys.modules.items()):
-        if name.startswith("pyro.") and vars(module).get("_PYRO_STACK") is HANDLER_STACK:
-            vars(module)["_PYRO_STACK"] = stack
+        if f"{name}.".startswith(f"{package}."):
+            vars(module).update({key: replacement for key, value in vars(module).items() if value is original})
 
 
 def is_site(msg: Any) -> bool:

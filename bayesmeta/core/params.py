@@ -1,11 +1,15 @@
 """Carries `pyro.param` values to another process, where they are seen without entering its param store."""
 
+import io
+import weakref
 from collections import ChainMap
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import cloudpickle
 import pyro
+import torch
 from pyro.params.param_store import ParamStoreDict
 
 from . import internals
@@ -14,14 +18,34 @@ from .handlers import divert, own_state
 divert(pyro.get_param_store())
 
 
+class _Dropped(weakref.ref[torch.Tensor]):
+    """Stands for the weak reference that Pyro hangs on a parameter at each use, which can't be pickled."""
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        dropped = isinstance(value, weakref.ref) and isinstance(value(), torch.Tensor)
+        return (type(None), ()) if dropped else super().reducer_override(value)
+
+
+def pickled(value: Any) -> bytes:
+    """`value` by cloudpickle, which carries closures and notebook functions, and here the parameters they hold."""
+    _Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
 class Params:
     """The parameters as they were when this was made, with their constraints. For use once it is unpickled."""
 
     def __init__(self) -> None:
-        self._saved = {
-            name: (value.detach().requires_grad_(value.requires_grad), constraint)
-            for name, (value, constraint) in internals.stored_params().items()
-        }
+        self._saved = {}
+        for name, (value, constraint) in internals.stored_params().items():
+            self._saved[name] = value.detach().requires_grad_(value.requires_grad), constraint
+            if hasattr(value, "unconstrained"):  # a module that is pickled along may hold this very tensor
+                vars(value)["unconstrained"] = _Dropped(value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._saved, store = state["_saved"], ParamStoreDict()

@@ -17,6 +17,7 @@ from .rehearsal import Rehearsal
 
 MAX_LABELS = 100_000
 REHEARSED_DECISIONS = 256
+LEARNED = ("_analyses", "_rehearsal", "_stateless")
 ARGUMENTS = ["prior", "observe", "computations", "decisions", "utility", "utilities", "loss", "cost", "certificate"]
 ARGUMENTS += ["repeat", "order_matters"]
 
@@ -45,6 +46,7 @@ class Problem:
     """
 
     _rehearsal: Rehearsal | None = None
+    _stateless = False  # known to keep nothing from one call to the next
 
     def __init__(
         self,
@@ -162,8 +164,11 @@ class Problem:
 
     def rehearse(self) -> Rehearsal:
         """Let the functions make what they keep from their first use. A kernel's turn comes when it is first run."""
-        rehearsal, stake = Rehearsal(), self.utility or self.loss
-        rehearsal.prior(self.prior)
+        rehearsal, stake = Rehearsal(self.prior), self.utility or self.loss
+        self._rehearsal = None if self._stateless else rehearsal
+        if self._stateless:
+            return rehearsal
+        rehearsal.once("prior", lambda _: None)
         if self.utilities is not None:
             rehearsal.once("utilities", self.utilities)
         elif callable(stake):
@@ -171,7 +176,6 @@ class Problem:
             rehearsal.once("stakes", lambda theta: [stake(theta, decision) for decision in decisions()])
         if callable(self.cost):
             rehearsal.once("cost", lambda _: self.cost_of(self.available(History())[0], History()))
-        self._rehearsal = rehearsal
         return rehearsal
 
     def run_kernel(self, theta: Any, computation: Label, history: History) -> Any:
@@ -183,7 +187,7 @@ class Problem:
 
     def __getstate__(self) -> dict[str, Any]:
         # What was learned about the program is rebuilt where the problem is unpickled.
-        state = {name: value for name, value in vars(self).items() if name not in ("_analyses", "_rehearsal")}
+        state = {name: value for name, value in vars(self).items() if name not in LEARNED}
         params = Params()
         for name, value in state.items():
             if isinstance(value, TargetLoss):

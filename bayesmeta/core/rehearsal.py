@@ -6,6 +6,7 @@ dtype and value that it would have had without us.
 
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import pyro
@@ -21,32 +22,30 @@ from .streams import Drawing
 class Rehearsal:
     """Draws come from a copy of torch's global generator, which itself stays where it is."""
 
-    def __init__(self) -> None:
-        self._drawing, self._done = Drawing(0), set[Hashable]()
-        self._drawing.generators[torch.device("cpu")] = torch.default_generator.clone_state()
+    def __init__(self, prior: Callable[[], Any] = lambda: None) -> None:
+        self._prior, self._done = prior, set[Hashable]()
         self._theta: Any = None
+
+    @cached_property
+    def _drawing(self) -> Drawing:
+        drawing = Drawing(0)
+        drawing.generators[torch.device("cpu")] = torch.default_generator.clone_state()
+        return drawing
 
     def call(self, function: Callable[[], Any]) -> Any:
         """`function()`, outside whatever this thread is in the middle of."""
         with internals.outside_vmap(), plain_torch(self._drawing), own_handlers(Messenger()):
             return function()
 
-    def prior(self, prior: Callable[[], Any]) -> None:
-        """Draw the world that the other functions are given."""
-        with suppress(Exception):  # the run that counts reports any real fault
-            self._theta = self.call(prior)
-
     def once(self, key: Hashable, function: Callable[[Any], Any]) -> None:
         """Call `function(theta)`, unless that has been done under `key`."""
         if key not in self._done:
             self._done.add(key)
-            with suppress(Exception):
-                self.call(lambda: function(self._copy()))
-
-    def _copy(self) -> Any:
-        if isinstance(self._theta, torch.Tensor):
-            return self._theta.detach().clone()
-        return internals.tree_map_only(torch.Tensor, lambda leaf: leaf.detach().clone(), self._theta)
+            with suppress(Exception):  # the run that counts reports any real fault
+                if self._theta is None:
+                    self._theta = self.call(self._prior)
+                copy = lambda leaf: leaf.detach().clone()
+                self.call(lambda: function(internals.tree_map_only(torch.Tensor, copy, self._theta)))
 
 
 class NewParams(Messenger):

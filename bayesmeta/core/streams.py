@@ -12,9 +12,11 @@ from torch.overrides import TorchFunctionMode
 
 from . import internals
 from .handlers import LOCK
-from .seeds import derive
+from .seeds import ambient, derive
 
 TRIALS = 5
+# How long to listen for another thread's draws: between trials, and before a policy is first called again.
+PAUSE, FIRST_PAUSE = 0.002, 0.2
 
 Result = TypeVar("Result")
 
@@ -128,13 +130,12 @@ def _moved(states: dict[_Global, Any]) -> set[_Global]:
     return {stream for stream, state in states.items() if stream.state() != state}
 
 
-def _attributed(function: Callable[[], Any], suspects: set[_Global]) -> tuple[set[_Global], set[_Global]]:
+def _attributed(function: Callable[[], Any], suspects: set[_Global], pause: float) -> tuple[set[_Global], set[_Global]]:
     """Of some streams that moved while `function` ran: those it draws from, and those another thread does.
 
     Its own move every time that it runs, and never in a longer pause.
     """
     shared: set[_Global] = set()
-    pause = 0.002
     for _ in range(TRIALS * (threading.active_count() > 1)):
         states, end = {stream: stream.state() for stream in suspects}, time.monotonic() + pause
         while suspects and time.monotonic() < end:
@@ -145,14 +146,14 @@ def _attributed(function: Callable[[], Any], suspects: set[_Global]) -> tuple[se
             break
         started = time.monotonic()
         function()
-        suspects, pause = suspects & _moved(states), 0.002 + 2 * (time.monotonic() - started)
+        suspects, pause = suspects & _moved(states), PAUSE + 2 * (time.monotonic() - started)
     return suspects, shared
 
 
 def draws_by_itself(function: Callable[[], Any], before: dict[_Global, Any]) -> bool:
     """Whether `function`, which has run since the `global_states` were `before`, draws from one of them."""
     moved = _moved(before)
-    return bool(moved and _attributed(function, moved)[0])
+    return bool(moved and _attributed(function, moved, PAUSE)[0])
 
 
 class Seeded:
@@ -169,7 +170,7 @@ class Seeded:
 
     def __call__(self, function: Callable[[], Result], seed: int) -> Result:
         def call() -> Result:
-            with self._mode(seed):
+            with self._mode(seed), ambient(seed):
                 return function()
 
         with LOCK:
@@ -178,8 +179,9 @@ class Seeded:
                 while True:
                     for stream in self._own:
                         stream.seed(derive(seed, "streams", _GLOBAL.index(stream)))
-                    result = call()
-                    own, shared = _attributed(call, _moved(before) - self._own - self._shared)
+                    started, result = time.monotonic(), call()
+                    pause = FIRST_PAUSE + 2 * (time.monotonic() - started)
+                    own, shared = _attributed(call, _moved(before) - self._own - self._shared, pause)
                     self._own |= own
                     self._shared |= shared
                     if not own:

@@ -8,24 +8,25 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, fields
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 import torch
 
 from ..core.contexts import plain_torch
 from ..core.history import History
 from ..core.objectives import Objective
-from ..core.params import Params
+from ..core.params import Params, pickled
 from ..core.problem import Problem
 from ..core.seeds import derive
+from ..core.streams import Drawing, Seeded
 from ..inference.batched.state import State
 from ..inference.belief import Belief, infer
 from ..planning.certificates import check_certifiable
 from ..planning.solver import Solution
 from ..policy import Policy
+from ..program.promotion import Promotion
 from .custom import Custom
 from .environment import TrueEnvironment
 from .truth import Truth
@@ -62,10 +63,15 @@ class Run:
     max_steps: int
     seed: int
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
+    dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
 
     def __post_init__(self) -> None:
         self._prepared: dict[Any, Policy] = {}
         self._lock = threading.RLock()
+        # A worker's default dtype is not ours to set, but a user's policy may count on the caller's.
+        wide = self.dtype == torch.float64 != torch.get_default_dtype()
+        mode = partial(Promotion, device=torch.device("cpu")) if wide else Drawing
+        self._seeded = {name: Seeded(mode) for name in self.policies}
         self.params: Params | None = None  # the caller's, in another process
         self._truth = lru_cache(2)(self._new_truth)
 
@@ -74,8 +80,7 @@ class Run:
 
     @cached_property
     def _pickled(self) -> bytes:
-        # Cloudpickle carries closures and notebook functions, which the standard pickler can't.
-        return cloudpickle.dumps(([getattr(self, item.name) for item in fields(self)], Params()))
+        return pickled(([getattr(self, item.name) for item in fields(self)], Params()))
 
     @cached_property
     def belief(self) -> Belief:
@@ -129,7 +134,7 @@ class Run:
     def _policy(self, name: Any, root: State) -> Policy:
         policy, key = self.policies[name], (name, type(root.beliefs))
         if not _batched(policy):
-            return Custom(policy, self.belief)
+            return Custom(policy, self.belief, self._seeded[name])
         with self._lock:
             if key not in self._prepared:
                 # On a root of its own, so that no task's result depends on whether it came first.
@@ -165,9 +170,9 @@ def _batched(policy: Any) -> bool:
 
 
 @lru_cache(1)
-def _resident(pickled: bytes) -> Run:
+def _resident(message: bytes) -> Run:
     """The run in this process, so that a worker analyses the problem once and not for each task."""
-    values, params = pickle.loads(pickled)
+    values, params = pickle.loads(message)
     run = Run(*values)
     run.params = params
     return run

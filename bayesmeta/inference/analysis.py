@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from ..core.arguments import brief
+from ..core.contexts import shielded
 from ..core.errors import ArgumentError, InferenceError, ModelError
 from ..core.history import History
 from ..core.problem import Problem
@@ -53,6 +54,7 @@ class Analysis:
         self.problem, self.program, self.closed = problem, self.watch.program, False
 
     @staticmethod
+    @shielded
     def of(problem: Problem, device: Any, history: History = History()) -> "Analysis":
         """The analysis of the model as it is now: the one that was kept, if it still holds."""
         device = _CPU if device is None else Analysis._device(device)
@@ -61,6 +63,7 @@ class Analysis:
             known = problem._analyses[device] = Analysis(problem, device)
         return known
 
+    @shielded
     def call(self, work: Callable[[], Result], *, check: bool = True) -> Result:
         """`work()` as one public call, which may run the model. Calls that it makes don't repeat the check."""
         watch = self.watch
@@ -74,6 +77,7 @@ class Analysis:
         finally:
             watch.end()
 
+    @shielded
     def confirm(self, choice: Any) -> None:
         """Raise if the computation or decision that a call chose has changed in a way that only running it shows."""
         if not self.watch.confirm([choice]):

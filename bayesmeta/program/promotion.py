@@ -22,7 +22,16 @@ ALWAYS_COMPARED = 1024
 
 _NARROW = frozenset({torch.float32, torch.float16, torch.bfloat16})
 _Tensor: Any = torch.Tensor
-_METADATA = frozenset({_Tensor.shape.__get__, _Tensor.ndim.__get__, _Tensor.size, _Tensor.dim, _Tensor.numel})
+_METADATA = frozenset(
+    {
+        _Tensor.shape.__get__,
+        _Tensor.ndim.__get__,
+        _Tensor.requires_grad.__get__,
+        _Tensor.size,
+        _Tensor.dim,
+        _Tensor.numel,
+    }
+)
 _NARROWING = frozenset({_Tensor.float, _Tensor.half, _Tensor.bfloat16})
 _EXPORTS = frozenset({_Tensor.numpy, _Tensor.__array__})
 _CHOLESKY = frozenset({torch.linalg.cholesky, torch.cholesky, _Tensor.cholesky})

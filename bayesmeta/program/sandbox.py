@@ -40,25 +40,5 @@ def sandbox(seed: int, device: torch.device) -> Iterator[None]:
 
 def repeated(model: Callable[[], Any], count: int) -> list[Any]:
     """`count` draws from a user's model, the same each time."""
-    Rehearsal().prior(model)
+    Rehearsal(model).once("prior", lambda _: None)
     return Seeded(lambda seed: sandbox(seed, torch.device("cpu")))(lambda: [model() for _ in range(count)], 0)
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed the global streams for a user's policy, and put them back afterwards."""
-    import random
-
-    import numpy as np
-
-    from ..core.handlers import LOCK
-
-    with LOCK, Drawing(seed):
-        states = random.getstate(), np.random.get_state()
-        try:
-            random.seed(seed + 1)
-            np.random.seed(seed % 2**32)
-            yield
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])

@@ -13,12 +13,12 @@ from ..core.errors import ArgumentError, PolicyError
 from ..core.estimates import Values
 from ..core.history import Label
 from ..core.objectives import Objective
+from ..core.streams import Seeded
 from ..inference.belief import Belief
 from ..planning.fantasies import fantasy_beliefs
 from ..planning.pending import myopic_with_pending
 from ..policies import Dynamic, Myopic
 from ..policy import Policy, asked, checked_decision, resolved
-from ..program.sandbox import seeded
 from ..voc.myopic import affordable
 from ..voc.perfect import evpi
 
@@ -51,6 +51,7 @@ class Chooser:
                 f"policy must be a function of (belief, objective), such as policies.Myopic(), not {brief(policy)}."
             )
         self._policy = Dynamic() if policy is None else policy
+        self._seeded = Seeded()
         # What values a study's advice shows, whichever policy chooses.
         self.values = (self._policy if isinstance(self._policy, Dynamic) else Dynamic()).values
 
@@ -88,12 +89,11 @@ class Chooser:
         )
 
     def _answer(self, belief: Belief, objective: Objective, seed: int, costs: dict[Label, float]) -> Any:
-        policy, rng = self._policy, random.Random(seed)
+        policy = self._policy
         if not isinstance(policy, Policy):
-            with seeded(seed), seeds.ambient(seed):
-                return asked(policy, belief, objective, bool(costs), rng)
+            return self._seeded(lambda: asked(policy, belief, objective, bool(costs), random.Random(seed)), seed)
         if not belief.pending:
-            return resolved(policy(belief, objective, seed=seed), rng)
+            return resolved(policy(belief, objective, seed=seed), random.Random(seed))
         if not costs:
             return WAIT
         if type(policy) is Myopic:

@@ -29,6 +29,7 @@ import pyro
 import torch
 
 from ...core import internals
+from ...core.problem import LEARNED
 from .libraries import DRAWING, OUTSIDE, is_pure, module_of, ownership
 from .mentions import NO_ARGUMENT, WHOLE, Path, mentions
 from .places import ATOMS, MISSING, Members, Numbers, Place, TensorNumbers
@@ -114,7 +115,7 @@ class Reach:
         if len(entries) > MAX_KEYED:
             return self._members(entries, "values", name, functools.partial(list, dict.values(entries)))
         for key in list(entries):
-            if key not in ("_analyses", "_rehearsal"):
+            if key not in LEARNED:
                 self._add(self._entry(entries, entries, key, part := form.format(name, key)), part)
         return None
 

@@ -44,6 +44,7 @@ class Watch:
         distrust_constants()
         self._adopt(self._walk())
         self._states = states(self._reach)
+        problem._stateless = not (self._reach.writes or self._reach.opaque)
         self.program = Program(problem, device)
         if self._reach.writes or self._reach.opaque or self._reach.draws:
             self._record()
