@@ -230,6 +230,15 @@ PROBLEMS = {
     "masked_latent": lambda: handled_latent(lambda: poutine.mask(mask=False)),
     "masked_law": lambda: go_or_not(lambda: pyro.sample("x", dist.Uniform(-1.0, 2.0).mask(False))),
     "weighted_delta": weighted_delta,
+    "scaled_kernel": lambda: go_or_not(standard, poutine.scale(noisy, scale=0.5)),
+    "masked_kernel": lambda: go_or_not(standard, poutine.mask(noisy, mask=False)),
+    "transformed_atom": lambda: gated(
+        lambda gate: dist.TransformedDistribution(
+            dist.ZeroInflatedDistribution(dist.Normal(torch.tensor(0.0), 1.0), gate=gate),
+            [dist.transforms.ExpTransform()],
+        )
+    ),
+    "polya_gamma": lambda: go_or_not(lambda: pyro.sample("x", dist.TruncatedPolyaGamma(torch.ones(())))),
     "prior_with_an_atom": prior_with_an_atom,
     "ordered_logistic": ordered_logistic,
     "hidden_markov": hidden_markov,

@@ -74,6 +74,20 @@ def wide_plate():
     return x
 
 
+def weighted_data():
+    x = standard()
+    with poutine.scale(scale=tensor([0.1, 1.0, 3.0])):
+        pyro.sample("seen", dist.Normal(x, 2.0), obs=tensor([5.0, 0.0, -4.0]))
+    return x
+
+
+def weighted_factor():
+    x = standard()
+    with poutine.scale(scale=3.0):
+        pyro.factor("pull", -x.abs())
+    return x
+
+
 scaled, masked = (lambda s: poutine.scale(scale=s)), poutine.mask(mask=False)
 UNIT, POSITIVE = torch.linspace(0.0005, 0.9995, 1000), GRID[601:] - 0.01
 CONTINUOUS = {
@@ -93,6 +107,8 @@ CONTINUOUS = {
     "Delta": (weighted_delta, GRID, "smc"),
     "subsample": (subsampled, GRID[:, None], "exact"),
     "replay": (replayed, GRID, "exact"),
+    "data": (weighted_data, GRID, "exact"),
+    "factor": (weighted_factor, GRID, "smc"),
     "plate": (wide_plate, GRID, "smc"),
 }
 
@@ -115,7 +131,7 @@ def test_nuts_follows_the_log_joint():
     assert_moments(belief, 2.5, 1.0)
 
 
-@pytest.mark.parametrize(("noise", "seen"), [(1000.0, 0.0), (1.0, 3000.0)])
+@pytest.mark.parametrize(("noise", "seen"), [(1000.0, 0.0), (1.0, 1e6)])
 def test_a_masked_latent_reaches_a_wide_or_distant_likelihood(noise, seen):
     problem = problem_of(masked(standard), lambda x, c: pyro.sample("y", dist.Normal(x, noise)))
     assert_moments(bm.infer(problem, [("look", seen)], particles=512, seed=0), seen, noise**2)
@@ -171,6 +187,11 @@ def ridge():
     return pair.sum()
 
 
+def switched_off():
+    with poutine.mask(mask=pyro.sample("on", dist.Bernoulli(0.9)) == 1):
+        return standard()
+
+
 def funnel():
     spread = pyro.sample("spread", dist.HalfNormal(1.0))
     with pyro.plate("rows", 6, subsample=tensor([0, 1])):
@@ -183,6 +204,7 @@ def funnel():
         (masked(standard), []),
         (ridge, [("look", 1.0)]),
         (funnel, []),
+        (switched_off, []),
         (tilted(scaled(0.3), dist.Cauchy(0.0, 1.0)), []),
         (tilted(masked, dist.LogNormal(0.0, 1.0)), []),
         (tilted(masked, dist.Poisson(3.0)), []),

@@ -6,7 +6,7 @@ from ..core.errors import ModelError
 from ..program.laws import PENALTY
 from .target import Cloud, Target
 
-FARTHEST = -1e11  # below this log density in the bare prior, taking it out again leaves only rounding
+FARTHEST = -1e13  # below this log density in the bare prior, taking it out again leaves only rounding
 PATIENCE = 3
 
 

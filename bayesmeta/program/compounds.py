@@ -65,11 +65,11 @@ class Compound(Restated):
     """
 
     def __init__(self, source: Any) -> None:
-        self.source, self.parts = source, [restated(part, within=source) for part in parts_of(source)]
+        super().__init__(source)
+        self.parts = [restated(part, within=source) for part in parts_of(source)]
         self.atoms = any(map(has_atoms, self.parts))
-        super().__init__(source.batch_shape, source.event_shape)
 
-    @property
+    @functools.cached_property
     def support(self) -> Any:
         hull = self._hull()
         return constraints.independent(hull, len(self.event_shape) - hull.event_dim)
@@ -279,8 +279,8 @@ class _Resupported(Restated):
     """A distribution with a sound density and sampler, whose draws lie in another set than it declares."""
 
     def __init__(self, source: Any, support: Any) -> None:
-        self.source, self._support = source, support
-        super().__init__(source.batch_shape, source.event_shape)
+        super().__init__(source)
+        self._support = support
 
     @property
     def support(self) -> Any:

@@ -38,10 +38,22 @@ class Unusable(ModelError, NotImplementedError):
 
 
 class Restated(dist.TorchDistribution):
-    """A distribution of the library's own, which stands in for one of Pyro's."""
+    """A distribution of the library's own, which stands in for Pyro's `source`."""
 
     arg_constraints: Any = {}
     dtype: Any = torch.float64
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+        super().__init__(source.batch_shape, source.event_shape)
+
+    @property
+    def mean(self) -> torch.Tensor:
+        return self.source.mean
+
+    @property
+    def variance(self) -> torch.Tensor:
+        return self.source.variance
 
     def score(self, value: torch.Tensor, soft: bool) -> torch.Tensor:
         """See `log_density`."""
@@ -56,6 +68,12 @@ def core(law: Any) -> Any:
     while isinstance(law, WRAPPERS):
         law = law.base_dist
     return law
+
+
+def family_of(law: Any) -> str:
+    """The name of the class that the user wrote."""
+    law = core(law)
+    return type(law.source if isinstance(law, Restated) else law).__name__
 
 
 def expanded_core(law: Any) -> Any:
@@ -119,9 +137,7 @@ def draw(law: Any) -> torch.Tensor:
     except Unusable:
         raise
     except NotImplementedError:
-        raise Unusable(
-            f"{type(core(law)).__name__} has no sampler, so it serves only with obs= in the prior."
-        ) from None
+        raise Unusable(f"{family_of(law)} has no sampler, so it serves only with obs= in the prior.") from None
 
 
 def _draw(law: Any) -> torch.Tensor:
@@ -330,6 +346,6 @@ def check_parameters(who: str, site: str, law: Any, matters: Any = True) -> None
             if not isinstance(required, str):
                 required = "above 0" if required is constraints.positive else f"in {type(required).__name__.strip('_')}"
             raise ModelError(
-                f"In {who}, site {site!r} has {type(core(law)).__name__} {name} = {float(found):.6g} in some "
+                f"In {who}, site {site!r} has {family_of(law)} {name} = {float(found):.6g} in some "
                 f"worlds, but it must be {required}. Keep it in range for every Θ that the prior allows."
             )

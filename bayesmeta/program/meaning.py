@@ -11,8 +11,8 @@ from torch import distributions as td
 from ..core.errors import ModelError
 from ..core.internals import is_site
 from .compounds import Compound, anywhere, has_atoms, parts_of, restated
-from .laws import Unusable, core, expanded_core, log_density, shape_of
-from .powers import power_of, raised, starting_law
+from .laws import Unusable, core, expanded_core, family_of, log_density, shape_of
+from .powers import raised, starting_law, with_power
 from .promotion import varies
 from .sites import Supply
 from .supports import bijection
@@ -79,14 +79,13 @@ class Meaning(Messenger):
 
     def _delta(self, msg: Any) -> None:
         """A value that is computed, as `poutine.reparam` leaves them too."""
-        law, power = expanded_core(msg["fn"]), power_of(msg)
-        power, msg["is_observed"] = torch.ones(()) if power is None else power, False
-        scores = law.log_density
+        law, power = with_power(msg) or (expanded_core(msg["fn"]), torch.ones(()))
+        scores, msg["is_observed"] = law.log_density, False
         if (self.tilt and varies(scores)) or anywhere((scores != 0) & (power != 0)):
             self._tilt(msg["name"], "is a Delta with a log density")(msg["name"], law, lambda: raised(scores, power))
 
     def _latent(self, name: str, msg: Any) -> None:
-        law, power = msg["fn"], power_of(msg)
+        law, power = with_power(msg) or (msg["fn"], None)
         inner = core(law)
         if isinstance(inner, dist.ImproperUniform) and self.tilt:
             transform, shape = bijection(law), shape_of(law)
@@ -96,8 +95,7 @@ class Meaning(Messenger):
         if power is not None and ((self.tilt and varies(power)) or anywhere(power != 1)):
             tilt = self._tilt(name, "is scaled, masked or in a subsampled plate")
             if has_atoms(law):
-                raise Unusable(f"{type(inner.source).__name__} has atoms, so no density to scale or mask.")
-            law = expanded_core(law)
+                raise Unusable(f"{family_of(law)} has atoms, so no density to scale or mask.")
             start = starting_law(law, power)
             value = self.supply(name, start)
             kept = value.clone()

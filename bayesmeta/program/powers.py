@@ -1,17 +1,16 @@
 """Scales and masks. In Pyro's log joint, they raise each element's density to a power, which is 0 if masked."""
 
-import math
 from typing import Any
 
 import pyro.distributions as dist
 import torch
 from torch import distributions as td
 
-from .laws import WRAPPERS, expanded_core, log_density, log_odds, log_probs
+from .laws import WRAPPERS, log_density, log_odds, log_probs, shape_of
 
 
-def power_of(msg: Any) -> torch.Tensor | None:
-    """The power of each batch element of `expanded_core(msg["fn"])`, or None if nothing sets one."""
+def with_power(msg: Any) -> tuple[Any, torch.Tensor] | None:
+    """If a site has a scale or a mask: its distribution without wrappers, and each batch element's power."""
     law, scale = msg["fn"], msg["scale"]
     factors = [] if isinstance(scale, float | int) and scale == 1 else [(scale, 0)]
     factors += [] if msg["mask"] is None else [(msg["mask"], 0)]
@@ -23,11 +22,14 @@ def power_of(msg: Any) -> torch.Tensor | None:
         law = law.base_dist
     if not factors:
         return None
-    power = torch.ones(expanded_core(msg["fn"]).batch_shape)
-    shape = power.shape
+    # Observations may be wider than their distribution, and the scale or mask as wide as they are.
+    shape = torch.broadcast_shapes(shape_of(msg["fn"]), getattr(msg["value"], "shape", ()))
+    batch = shape[: len(shape) - len(law.event_shape)]
+    power = torch.ones(batch)
     for factor, outside in factors:
         power = power * torch.as_tensor(factor)[(..., *[None] * (depth - outside))]
-    return power.sum_to_size(shape)  # a factor that is wider than the site counts it that many times
+    # A factor that is wider still counts the site that many times.
+    return law if law.batch_shape == batch else law.expand(batch), power.sum_to_size(batch)
 
 
 def raised(scores: torch.Tensor, power: torch.Tensor) -> torch.Tensor:
@@ -37,34 +39,27 @@ def raised(scores: torch.Tensor, power: torch.Tensor) -> torch.Tensor:
 
 def observed_score(msg: Any, soft: bool) -> torch.Tensor:
     """What an `obs=` site or a factor adds to the log joint."""
-    law, value, power = expanded_core(msg["fn"]), torch.as_tensor(msg["value"]).double(), power_of(msg)
-    if power is None:
-        return (log_density(law, value, soft) + torch.zeros(law.batch_shape)).sum()
-    # The observations may be wider than the distribution, and the scale or mask as wide as they are.
-    outer = msg["fn"]
-    batch = torch.broadcast_shapes(outer.batch_shape, value.shape[: max(0, value.dim() - len(outer.event_shape))])
-    power = power_of({**msg, "fn": outer if batch == outer.batch_shape else outer.expand(batch)})
-    assert power is not None
-    return raised(log_density(law, value, soft), power)
+    value = torch.as_tensor(msg["value"]).double()
+    if found := with_power(msg | {"value": value}):
+        return raised(log_density(found[0], value, soft), found[1])
+    return (log_density(msg["fn"], value, soft) + torch.zeros(msg["fn"].batch_shape)).sum()
 
 
 def starting_law(law: Any, power: torch.Tensor) -> Any:
     """What to draw a scaled or masked latent from. It reaches every value that the log joint allows."""
-    inner = expanded_core(law)
-    trials = {"total_count": inner.total_count} if isinstance(inner, td.Binomial | td.Multinomial) else {}
+    trials = {"total_count": law.total_count} if isinstance(law, td.Binomial | td.Multinomial) else {}
     scaled = lambda logits, power: power * torch.where(power == 0, 0.0, logits)
-    if type(inner) in (dist.Bernoulli, dist.Binomial):
-        return type(inner)(logits=scaled(torch.sub(*log_odds(inner)), power), **trials)
-    if isinstance(inner, td.Categorical):
-        return dist.Categorical(logits=scaled(log_probs(inner), power[..., None]))
-    if type(inner) in (dist.OneHotCategorical, dist.Multinomial):
-        return type(inner)(logits=scaled(log_probs(inner._categorical), power[..., None]), **trials)
-    return inner
+    if type(law) in (dist.Bernoulli, dist.Binomial):
+        return type(law)(logits=scaled(torch.sub(*log_odds(law)), power), **trials)
+    if isinstance(law, td.Categorical):
+        return dist.Categorical(logits=scaled(log_probs(law), power[..., None]))
+    if type(law) in (dist.OneHotCategorical, dist.Multinomial):
+        return type(law)(logits=scaled(log_probs(law._categorical), power[..., None]), **trials)
+    return law
 
 
 def powered(law: Any, power: torch.Tensor) -> Any:
     """The conjugate law whose density is proportional to that of `law` raised to `power`, or None."""
-    law = expanded_core(law)
     kind, shape = type(law), lambda counts, power: power * (counts - 1) + 1
     if kind in (dist.Bernoulli, dist.Categorical):
         return starting_law(law, power)
@@ -74,7 +69,7 @@ def powered(law: Any, power: torch.Tensor) -> Any:
         return dist.Beta(shape(law.concentration1, power), shape(law.concentration0, power))
     if kind is dist.Dirichlet:
         return dist.Dirichlet(shape(law.concentration, power[..., None]))
-    if not ((power > 0) & (power < math.inf)).all():
+    if not (power > 0).all():
         return None
     if kind is dist.Gamma:
         return dist.Gamma(shape(law.concentration, power), law.rate * power)

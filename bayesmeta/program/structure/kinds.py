@@ -8,7 +8,7 @@ import torch
 from pyro.poutine.messenger import Messenger
 
 from ...core.handlers import is_site
-from ..powers import power_of, powered
+from ..powers import powered, with_power
 from ..promotion import varies
 from .tracing import Unstructured
 
@@ -70,8 +70,8 @@ class Sites(Messenger):
         if name in self.names:
             raise Unstructured(f"site {name!r} is drawn twice")
         self.names.add(name)
-        if (power := power_of(msg)) is not None:
-            fn = powered(fn, power) if self.prior and not varies(power) else None
+        if found := with_power(msg):
+            fn = powered(*found) if self.prior and not varies(found[1]) else None
             if fn is None or (msg["value"] is not None and law_of(name, fn)[0] not in GAUSSIAN):
                 raise Unstructured(f"site {name!r} is masked, scaled or subsampled")
         if msg["args"] or msg["kwargs"]:
