@@ -18,7 +18,7 @@ _LOCAL_LOADS = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _FILLERS = ("EXTENDED_ARG", "PUSH_NULL", "NOP")
 _STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL", "DELETE_")
 _MUTATORS = """append appendleft extend insert add update setdefault pop popleft popitem remove discard clear sort
-    reverse fill put at copyto setattr next move_to_end __setitem__ __setattr__"""
+    reverse fill put at copyto setattr next move_to_end __setitem__ __setattr__ setitem iadd heappush insort rotate"""
 
 
 @dataclass
@@ -69,6 +69,8 @@ def _scan(code: CodeType, found: Mentions, outer: tuple[str, ...]) -> None:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             _scan(constant, found, outer)
+        elif isinstance(constant, tuple):
+            found.writes |= "out" in constant  # the names of keyword arguments
         elif isinstance(constant, str):
             found.texts[constant] = None
 
@@ -90,3 +92,9 @@ def _path(steps: list[dis.Instruction], place: int) -> Path:
             return (*path, ("argument", step.argval)) if constant and isinstance(step.argval, str) else tuple(path)
         place += 1
     return tuple(path)
+
+
+def meaning(code: CodeType) -> Any:
+    """What code does, wherever it was written."""
+    constants = [meaning(item) if isinstance(item, CodeType) else repr(item) for item in code.co_consts]
+    return code.co_code, code.co_names, code.co_varnames, constants

@@ -1,9 +1,12 @@
 """The places that a model can read, each with what it held when it was recorded."""
 
 import ctypes
+import functools
 import operator
+import os
 import zlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,7 @@ ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, typ
 MISSING = object()
 # A larger array is remembered by a checksum, which is slower to compare than a copy.
 MAX_COPIED_BYTES = 2**26
+MAX_NAMES, MAX_FOLDERS = 4_096, 16
 
 
 class Place:
@@ -81,3 +85,25 @@ class TensorNumbers(Numbers):
         if (span := (tensor.data_ptr(), tensor.nbytes)) != known:
             self._viewed = span, (view := (ctypes.c_char * span[1]).from_address(span[0]))
         return (tensor.shape, tensor.dtype), view
+
+
+def named_by(strings: Iterable[str]) -> Iterator[Place]:
+    """The environment variables and files that some strings could name."""
+    texts = [text for text in strings if 0 < len(text) < 1_000 and "\0" not in text][:MAX_NAMES]
+    for text in texts:
+        if text in os.environ or (text.isupper() and text.isidentifier()):
+            yield Place(os.environ, text, text, functools.partial(os.getenv, text))
+    folders = ["", *(text for text in texts if text.strip("./") and os.path.isdir(text))][:MAX_FOLDERS]
+    for path in dict.fromkeys(os.path.join(folder, text) for folder in folders for text in texts):
+        if os.path.isfile(path):
+            yield Place(os, path, path, functools.partial(_stamp, path))
+
+
+def _stamp(path: str) -> str | None:
+    with suppress(OSError):
+        status = os.stat(path)
+        if status.st_size > 2**20:
+            return f"{status.st_size} {status.st_mtime_ns}"
+        with open(path, "rb") as file:  # two quick writes can get the same time
+            return str(hash(file.read()))
+    return None

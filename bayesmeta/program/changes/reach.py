@@ -14,7 +14,6 @@ from importlib.util import resolve_name
 from pathlib import PurePath
 from types import (
     BuiltinFunctionType,
-    CodeType,
     FunctionType,
     MappingProxyType,
     MemberDescriptorType,
@@ -31,8 +30,8 @@ import torch
 from ...core import internals
 from ...core.problem import LEARNED
 from .libraries import DRAWING, OUTSIDE, is_pure, module_of, ownership
-from .mentions import NO_ARGUMENT, WHOLE, Path, mentions
-from .places import ATOMS, MISSING, Members, Numbers, Place, TensorNumbers
+from .mentions import NO_ARGUMENT, WHOLE, Path, meaning, mentions
+from .places import ATOMS, MISSING, Members, Numbers, Place, TensorNumbers, named_by
 
 MAX_VISITS = 200_000
 MAX_ARRAY_BYTES = 2**30
@@ -79,10 +78,13 @@ class Reach:
             self._add(function, name, (("attribute", "__call__"),) if called else WHOLE)
         with internals.modes_disabled():
             while self._queue and len(self._seen) < MAX_VISITS:
-                self._follow(*self._queue.popleft())
+                try:
+                    self._follow(*self._queue.popleft())
+                except Exception:  # a proxy or the like, which won't be looked into
+                    self.opaque = True
         self.opaque |= bool(self._queue)
         if self.opaque:
-            self._outside()
+            self.content += [self._place(place) for place in named_by(self._texts)]
 
     def _add(self, value: Any, name: str, path: Path = WHOLE) -> None:
         if type(value) in ATOMS or value is MISSING:
@@ -139,8 +141,7 @@ class Reach:
             return True
         if isinstance(owner, ModuleType | type) and not self._is_own(owner):
             self._named(key)
-            with suppress(AttributeError):
-                self._add(getattr(owner, key), name, rest)
+            self._add(self._of_library(owner, key, name), name, rest)
             return True
         if isinstance(owner, torch.nn.Module) and not isinstance(owner, pyro.nn.PyroModule):
             for entries in (owner._parameters, owner._buffers, owner._modules):
@@ -150,7 +151,7 @@ class Reach:
         kind = owner if isinstance(owner, type) else type(owner)
         if "__getattribute__" in vars(kind) and self._is_own(kind):
             return False
-        own = getattr(owner, "__dict__", None) if kind is not owner else None
+        own = self._attributes(owner, name) if kind is not owner else None
         value = self._entry(own, own, key, name) if isinstance(own, dict) else MISSING
         for base in kind.__mro__ if value is MISSING else ():
             if not self._is_own(base):
@@ -160,6 +161,12 @@ class Reach:
                 return self._bound(value, owner, rest, name)
         self._add(value, name, rest)
         return value is not MISSING
+
+    def _attributes(self, owner: Any, name: str) -> Any:
+        """An object's `__dict__`, if it has one. Reloading a module may give the object another class."""
+        for key in ("__class__", "__dict__") if self._is_own(type(owner)) else ():
+            self._place(Place(owner, key, name, functools.partial(getattr, owner, key, None)))
+        return getattr(owner, "__dict__", None)
 
     def _bound(self, member: Any, owner: Any, rest: Path, name: str) -> bool:
         """Follow a class's member as `owner` sees it."""
@@ -188,7 +195,7 @@ class Reach:
             self._place(Place(function, key, name, functools.partial(getattr, function, key)))
         code, space = function.__code__, function.__globals__
         found = mentions(code)
-        self.content.append(_meaning(code))
+        self.content.append(meaning(code))
         self.writes |= found.writes
         self.reseeds |= any("seed" in word or "state" in word for word in found.names)
         self.draws |= "rvs" in found.names
@@ -206,7 +213,7 @@ class Reach:
         for variable, paths in found.globals.items():
             if (value := self._entry(space, space, variable, variable)) is MISSING:
                 self._named(variable)
-                value = getattr(builtins, variable, MISSING)
+                value = self._of_library(builtins, variable, variable)
             for path in paths:
                 self._add(value, variable, path)
         for level, source in found.imports:
@@ -219,6 +226,13 @@ class Reach:
                     if word in getattr(imported, "__dict__", ()):
                         self._add(imported, module, (("attribute", word),))
 
+    def _of_library(self, owner: Any, key: str, name: str) -> Any:
+        """A library's attribute. Its functions are taken to stay, and its settings are watched."""
+        value = getattr(owner, key, MISSING)
+        if self._is_own(value) or not (callable(value) or isinstance(value, ModuleType)):
+            self._entry(owner, vars(owner), key, name)
+        return value
+
     def _named(self, name: str) -> None:
         """Note what a library's function of this name may do."""
         self.opaque |= bool(OUTSIDE.fullmatch(name))
@@ -226,17 +240,12 @@ class Reach:
 
     def _parameters(self, prefix: str = "") -> None:
         store = pyro.get_param_store()
-
-        def read() -> list[Any]:
-            return [
-                part
-                for item in list(internals.tables_of(store)["_params"].items())
-                if item[0].startswith(prefix)
-                for part in item
-            ]
-
+        values = lambda: internals.tables_of(store)["_params"]
+        names = lambda: [key for key in list(values()) if key.startswith(prefix)]
         self.writes = True  # the first use makes it
-        self._members(store, prefix, "pyro.param", read)
+        for key in self._place(Members(store, (Members, "names", prefix), "pyro.param", names)):
+            name, read = f"pyro.param({key!r})", functools.partial(lambda key: values().get(key), key)
+            self._add(self._place(Place(store, key, name, read)), name)
 
     def _whole(self, value: Any, name: str) -> None:
         if isinstance(value, torch.Tensor | np.ndarray):
@@ -253,7 +262,7 @@ class Reach:
                 self._add(value.__self__, name)
                 self.writes = True
         elif state := next((read for kind, read in _GENERATORS.items() if isinstance(value, kind)), None):
-            self.draws = True
+            self.draws |= not name.endswith("_random_state")  # which each of SciPy's distributions has
             self.unseeded |= isinstance(value, random.SystemRandom)
             if not any(value is shared for shared in (np.random.mtrand._rand, random._inst, torch.default_generator)):  # type: ignore[attr-defined]
                 self.generators[f"{name} ({id(value):#x})"] = functools.partial(state, value)
@@ -315,6 +324,8 @@ class Reach:
         if module.startswith("pandas") and hasattr(value, "to_numpy"):
             self._table(value, name)
             return
+        if isinstance(value, torch.jit.ScriptModule):
+            self._each([*value.parameters(), *value.buffers()], name)
         if isinstance(value, pyro.nn.PyroModule):
             self._parameters()
         if hasattr(kind, "cache_info"):
@@ -335,7 +346,7 @@ class Reach:
         else:
             known = isinstance(value, np.ufunc | np.dtype | slice | re.Pattern | MemberDescriptorType) or kind is object
             self.content.append(repr(value) if known else None if hasattr(value, "__dict__") else id(value))
-        entries = getattr(value, "__dict__", None)
+        entries = self._attributes(value, name)
         if isinstance(value, torch.distributions.Distribution | torch.distributions.constraints.Constraint):
             for key in list(entries or ()):  # those added later are derived from these
                 self._add(self._entry(entries, entries, key, name), f"{name}.{key}")
@@ -347,11 +358,15 @@ class Reach:
             if isinstance(slot, MemberDescriptorType):
                 self._bound(slot, value, WHOLE, name)
         for base in own:
+            self._place(Place(base, "size", name, functools.partial(len, vars(base))))
             for key, member in list(vars(base).items()):
                 if key not in _CONSTRUCTION and (not key.startswith("__") or isinstance(member, FunctionType)):
                     self._add(self._entry(base, vars(base), key, f"{name}.{key}"), f"{name}.{key}")
-        if not own:
-            self._library(kind)
+        for base in kind.__mro__[:-1]:
+            if base not in own:
+                self._library(base)
+        self.opaque |= type(kind).__name__ == "pybind11_type"  # its state is in C++
+        if not own and kind.__name__ != "_tuplegetter":
             self.opaque |= not (known or slots or entries is not None)
 
     def _each(self, items: Iterable[Any], name: str) -> None:
@@ -368,26 +383,9 @@ class Reach:
         self.content.append([repr(axis.tolist()) for axis in table.axes] if self._numbers else None)
         return self._members(table, "arrays", name, lambda: [block.values for block in table._mgr.blocks])
 
-    def _outside(self) -> None:
-        """Watch the environment variables and files that the strings which were met could name."""
-        texts = [text for text in self._texts if 0 < len(text) < 1_000 and "\0" not in text][: MAX_KEYED**2]
-        for text in texts:
-            if text in os.environ or (text.isupper() and text.isidentifier()):
-                self.content.append(self._place(Place(os.environ, text, text, functools.partial(os.getenv, text))))
-        folders = ["", *(text for text in texts if text.strip("./") and os.path.isdir(text))][:MAX_KEYED]
-        for path in dict.fromkeys(os.path.join(folder, text) for folder in folders for text in texts):
-            if os.path.isfile(path):
-                self.content.append(self._place(Place(os, path, path, functools.partial(_stamp, path))))
-
 
 def _slots(kind: type) -> Mapping[str, Any]:
     return vars(kind) if kind in (functools.partial, property, staticmethod, classmethod) else {}
-
-
-def _meaning(code: CodeType) -> Any:
-    """What code does, wherever it was written."""
-    constants = [_meaning(item) if isinstance(item, CodeType) else repr(item) for item in code.co_consts]
-    return code.co_code, code.co_names, code.co_varnames, constants
 
 
 def _contents(cell: Any) -> Any:
@@ -400,13 +398,3 @@ def _contents(cell: Any) -> Any:
 def _is_dense(tensor: torch.Tensor) -> bool:
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return plain and not tensor.is_meta and torch._C._has_storage(tensor)
-
-
-def _stamp(path: str) -> str | None:
-    with suppress(OSError):
-        status = os.stat(path)
-        if status.st_size > 2**20:
-            return f"{status.st_size} {status.st_mtime_ns}"
-        with open(path, "rb") as file:  # two quick writes can get the same time
-            return str(hash(file.read()))
-    return None

@@ -20,7 +20,7 @@ from ..runner import Program
 from ..sites import untracked
 from .behaviour import COMMON, Part, behaviour, parts
 from .generators import no_fresh_entropy, states
-from .places import Members, Place
+from .places import MISSING, Members, Place
 from .reach import Reach
 
 # Of computations, and of decisions: how many are run at a check, and how many can be looked up when chosen.
@@ -88,6 +88,17 @@ class Watch:
             return []
         return [place for place in self._reach.places.values() if not place.holds()]
 
+    def _is_note(self, place: Place) -> bool:
+        """Whether a place that has moved is one that the model writes to, or its notes were thrown away."""
+        if place.address in self._written or type(place) is not Place:
+            return place.address in self._written
+        if isinstance(now := place.read(), list | dict | set) and not now:
+            return any(owner is place.value for owner in self._written.values())
+        return now is MISSING and self._grows(place)
+
+    def _grows(self, place: Place) -> bool:
+        return (id(place.owner), (Members, "keys")) in self._written
+
     def _behaves(self, tried: Iterable[Part]) -> bool:
         return all(self._digests[part] == digest for part, digest in behaviour(self.program, tried).items())
 
@@ -108,7 +119,7 @@ class Watch:
         with LOCK:
             moved = self._moved()
             busy = bool(self.callers and self._digests)  # then another thread may be running the model
-            edited = [place for place in moved if place.address not in self._written]
+            edited = [place for place in moved if not self._is_note(place)]
             if edited and not busy and self._walk().content != self._reach.content:
                 return f"`{edited[0].name}` is different"
             if self._digests and not (self._behaves(self._sample) and self.confirm(history.computations[-SAMPLED:])):
@@ -157,10 +168,13 @@ class Watch:
 
     def _note(self, written: list[Place]) -> None:
         """Take places as the model's own notes, and look afresh at all that it can reach."""
-        self._written |= {place.address: place.owner for place in written}
-        reach = self._walk()
+        # What is filled in once, such as a cache's entry, is a setting from then on. A count goes on changing.
+        empty = lambda place: place is None or place.value is None or place.value is MISSING
+        self._written |= {place.address: place.owner for place in written if not empty(place)}
+        reach, started = self._walk(), {place.address for place in written}
         for address, place in reach.places.items():
-            if address not in self._reach.places and (address[0], (Members, "keys")) in self._written:
+            new = empty(self._reach.places.get(address)) and (address in started or self._grows(place))
+            if new and type(place.value) is int:
                 self._written[address] = place.owner
         self._written = {address: owner for address, owner in self._written.items() if address in reach.places}
         self._adopt(reach)
