@@ -31,13 +31,7 @@ class TrueEnvironment:
     """
 
     def __init__(
-        self,
-        belief: Belief,
-        objective: Objective,
-        truth: Truth,
-        worlds: Tensor,
-        optimum: Backups | None,
-        seed: int,
+        self, belief: Belief, objective: Objective, truth: Truth, worlds: Tensor, optimum: Backups | None, seed: int
     ) -> None:
         self.belief, self.objective, self.truth, self.worlds = belief, objective, truth, worlds
         self.optimum, self.seed = optimum, seed

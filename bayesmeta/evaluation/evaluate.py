@@ -86,32 +86,16 @@ def evaluate(
         if isinstance(world.loss, LogLoss) != isinstance(problem.loss, LogLoss):
             raise ArgumentError("LogLoss scores probabilities, so problem and world must both have it, or neither.")
     executor = None if executor is None else _as_executor(executor)
-    episodes, max_steps = (
-        arguments.count("episodes", episodes, most=MAX_EPISODES),
-        arguments.count("max_steps", max_steps),
-    )
-    run = Run(
-        problem,
-        {name: policy.as_evaluated() if isinstance(policy, Policy) else policy for name, policy in policies.items()},
-        objective,
-        episodes,
-        History(history),
-        world,
-        options,
-        solution,
-        max_steps,
-        seeds.resolve(seed),
-    )
+    episodes = arguments.count("episodes", episodes, most=MAX_EPISODES)
+    max_steps, seed = arguments.count("max_steps", max_steps), seeds.resolve(seed)
+    policies = {name: own.as_evaluated() if isinstance(own, Policy) else own for name, own in policies.items()}
+    run = Run(problem, policies, objective, episodes, History(history), world, options, solution, max_steps, seed)
     if solution is not None:
         _check_solution(solution, run)
     tasks, reports = run.tasks(), {}
     shown = sys.stderr.isatty() or "ipykernel" in sys.modules if progress is None else progress
     bar = tqdm(
-        total=episodes * len(policies),
-        unit="episode",
-        disable=not shown,
-        leave=False,
-        delay=0 if progress else 2,
+        total=episodes * len(policies), unit="episode", disable=not shown, leave=False, delay=0 if progress else 2
     )
     try:
         with bar, closing(_played(run, tasks, executor)) as played:  # type: ignore[type-var]

@@ -62,11 +62,7 @@ class SimulatedNoise:
     """For any kernel. It draws from torch's own stream, so it runs in all worlds at once and its outcomes are kept."""
 
     def __init__(self, program: Program, worlds: Worlds, seed: int) -> None:
-        self.program, self.worlds, self.seed = (
-            program,
-            replace(worlds, sites={}),
-            seed,
-        )  # kernels see only theta
+        self.program, self.worlds, self.seed = program, replace(worlds, sites={}), seed  # kernels see only theta
         self._numbers: dict[Label, int] = {}
         self._tables: dict[Label, tuple[Tensor, Tensor] | None] = {}
         # Outcomes drawn so far `[pages, worlds, W]`, and the page of each computation's k-th run (0: none yet).

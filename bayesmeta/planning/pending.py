@@ -27,13 +27,15 @@ from .report import estimates
 NO_INFORMATION = 1e-9  # nats
 MAX_COSTS_TRIED = 3
 
+Replanner = Callable[[Fantasies, Effort], Plan]
+
 
 def values_with_pending(
     root: State,
     pending: Sequence[Label],
     costs: dict[Label, float],
     objective: Objective,
-    planned: Callable[[Fantasies, Effort], Plan],
+    planned: Replanner,
     effort: Effort,
     seed: int,
 ) -> Values:
@@ -48,7 +50,7 @@ def values_with_pending(
     found = estimates(appraisal, {c: costs[c] for c in offered}, root, objective, seed)
     ranked = _ranked(appraisal, fantasies, offered, pending, objective)
     if may_wait:
-        ranked = _not_worth_waiting(appraisal, ranked, costs, objective, planned, effort)
+        ranked = _not_worth_waiting(appraisal, {c: costs[c] for c in ranked}, objective, planned, effort)
     return Values(found, "dynamic VOC", costs, objective, ranked[0] if ranked else WAIT)
 
 
@@ -107,14 +109,9 @@ def _after_waiting(appraisal: Appraisal, objective: Objective) -> Tensor:
 
 
 def _not_worth_waiting(
-    appraisal: Appraisal,
-    ranked: list[Label],
-    costs: dict[Label, float],
-    objective: Objective,
-    planned: Callable[[Fantasies, Effort], Plan],
-    effort: Effort,
+    appraisal: Appraisal, ranked: dict[Label, float], objective: Objective, planned: Replanner, effort: Effort
 ) -> list[Label]:
-    """The first of `ranked` that keeps over half the worth of its cost, next to choosing later; or none.
+    """The first of the `ranked` costs that keeps over half its worth, next to choosing later; or none.
 
     Waiting never loses value, and dynamic VOC alone would start anything, as it counts the good steps that
     follow a useless one. So starting now is compared both with waiting and with throwing the cost away.
@@ -131,13 +128,13 @@ def _not_worth_waiting(
             left = _after_waiting(planned(poorer, effort).appraisal(), objective)
         return float(left.mean()) - objective.price * cost
 
-    for computation in ranked:
+    for computation, cost in ranked.items():
         starting = appraisal.mean(_groups(appraisal, [computation]))[0]
         regret = float(margin(waiting - starting, TIED_WITHIN)) - TIE_TOLERANCE * abs(float(waiting.mean()))
-        if regret <= 0.499 * objective.price * costs[computation]:  # a cost is worth at least its price
+        if regret <= 0.499 * objective.price * cost:  # a cost is worth at least its price
             return [computation]
         if wasting.cache_info().currsize >= MAX_COSTS_TRIED:
             break
-        if regret < (float(starting.mean()) - wasting(costs[computation])) * (1 - 1e-6):
+        if regret < (float(starting.mean()) - wasting(cost)) * (1 - 1e-6):
             return [computation]
     return []

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,6 +46,15 @@ def plan_by_sampling(fantasies: Fantasies, objective: Objective, effort: Effort,
     return Sampled(fantasies.thinned(seed), *tuned(root, objective, effort.share(0.25), seed), trifle, effort, seed)
 
 
+class _Hunch(NamedTuple):
+    """What the base policy makes of each row, before any rollout."""
+
+    slots: Tensor  # `[B]` its choices
+    rates: Tensor  # `[B, M]`
+    doubtful: Tensor  # `[B]`, whether a better step may be hiding
+    racing: Tensor  # `[B]`, whether to race even if no macro-action is found
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class Sampled(Plan):
     """Rollouts by `estimator`, which last about `steps` steps."""
@@ -57,39 +67,35 @@ class Sampled(Plan):
     seed: int
 
     def appraisal(self) -> Appraisal:
-        states, effort = self.fantasies.states, self.effort
-        slots, rates, doubtful, racing = self._prejudged(states)
-        # Every fantasy races the same computations, so that their averages can be compared.
-        labels = states.actions.labels.expand_as(rates)
-        weighted = (self.fantasies.weights[:, None] * rates).nan_to_num(0).flatten()
-        merits = rates.new_zeros(len(states.mdp.labels) + 1).index_add_(0, labels.flatten(), weighted)[labels]
-        if len(states) > 1 and effort.rollouts:
-            effort = replace(effort, rollouts=max(1, effort.rollouts // len(states)))
-        contest = _Contest(self, states, slots, merits, doubtful, racing, effort, self.seed, valued=True)
+        states, effort, hunch = self.fantasies.states, self.effort, self._hunch(self.fantasies.states)
+        if len(states) > 1:  # the fantasies share the rollouts, and race the same favourites so as to be averaged
+            labels = states.actions.labels.expand_as(hunch.rates)
+            weighted = (self.fantasies.weights[:, None] * hunch.rates).nan_to_num(0)
+            hunch = hunch._replace(rates=labels.flatten().bincount(weighted.flatten())[labels])
+            effort = replace(effort, rollouts=effort.rollouts and max(1, effort.rollouts // len(states)))
+        contest = _Contest(self, states, hunch, effort, self.seed, valued=True)
         return Appraisal(self.fantasies, contest.values(), contest.slots)
 
     def choices(self) -> Tensor:
-        states = self.fantasies.states
-        return _Contest(self, states, *self._prejudged(states), self.effort, self.seed).slots
+        return _Contest(self, self.fantasies.states, self._hunch(self.fantasies.states), self.effort, self.seed).slots
 
     def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
-        slots, *judged = self._prejudged(state)
-        if len(rows := judged[1].nonzero()[:, 0]):
+        hunch = self._hunch(state)
+        if len(rows := hunch.doubtful.nonzero()[:, 0]):
             distinct, places = state.take(rows).distinct()
             firsts = torch.full_like(distinct.ids, len(state)).scatter_reduce_(0, places, rows, "amin")
             count = min(8 * len(distinct), len(rows))  # episodes in the same state pool their effort
-            effort = replace(self.effort.started(count), sampled=self.effort.sampled * count)
-            effort = replace(effort, first_look=effort.first_look * len(distinct))
-            rates, doubtful, racing = (column[firsts] for column in judged)
-            slots[rows] = _Contest(self, distinct, slots[firsts], rates, doubtful, racing, effort, seed).slots[places]
-        return slots
+            effort = self.effort.started(count)
+            effort = replace(effort, sampled=effort.sampled * count, first_look=effort.first_look * len(distinct))
+            contest = _Contest(self, distinct, _Hunch(*(column[firsts] for column in hunch)), effort, seed)
+            hunch.slots[rows] = contest.slots[places]
+        return hunch.slots
 
     def lengths(self, state: State) -> Tensor:
         """`[B]`, about how many steps a rollout takes."""
         return (state.budget / (state.mdp.cheapest or 1e-300)).clamp(1, self.steps + 1)
 
-    def _prejudged(self, state: State) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The base policy's choices and rates, the rows that may hide a better step, and those sure to be raced."""
+    def _hunch(self, state: State) -> _Hunch:
         policy, objective, effort = self.estimator.base_policy, self.estimator.objective, self.effort
         rates = policy.rates(state, objective)
         slots, lengths = policy.choose(state, objective, rates), self.lengths(state)
@@ -102,47 +108,38 @@ class Sampled(Plan):
             prospects = (rates * state.actions.costs).nan_to_num(0).amax(-1) * lengths
             racing = (prospects >= self.trifle) & (rollouts >= ROLLOUTS_PER_STEP * lengths)
         doubtful = (racing | (not state.mdp.static) | (idle & may_have_macros(state))) & state.open.any(-1)
-        if not effort.thorough and not objective.needs_proof:  # the base policy's last step is the best one
-            doubtful &= ~(state.last | ~state.open).all(-1)
-        if not objective.stops_early and idle.any():  # going on is free
-            slots = torch.where(idle, pick(state, rates, must_pay=False), slots)
-        return slots, rates, doubtful, racing
+        if not objective.needs_proof and doubtful.any():
+            hopeless = doubtful & (state.headroom() <= objective.price * state.mdp.cheapest)
+            settled = (state.last | ~state.open).all(-1) & (not effort.thorough)  # a last step is chosen myopically
+            slots, doubtful = slots.masked_fill(hopeless, HALT), doubtful & ~hopeless & ~settled
+        if not objective.stops_early and (slots == HALT).any():  # going on is free
+            slots = torch.where(slots == HALT, pick(state, rates, must_pay=False), slots)
+        return _Hunch(slots, rates, doubtful, racing)
 
 
 class _Contest:
     """Races first steps in each row, and leaves the choices in `slots`.
 
     A row's C candidates are macro-actions: the base policy's step, its other favourites, and any that a search
-    found. Only a `contested` row may overrule the base policy. With `valued` the others are scored too, which
+    found. Only a contested row may overrule the base policy. With `valued` the others are scored too, which
     changes no choice for a single state.
     """
 
     def __init__(
-        self,
-        plan: Sampled,
-        state: State,
-        slots: Tensor,
-        merits: Tensor,
-        doubtful: Tensor,
-        racing: Tensor,
-        effort: Effort,
-        seed: int,
-        valued: bool = False,
+        self, plan: Sampled, state: State, hunch: _Hunch, effort: Effort, seed: int, valued: bool = False
     ) -> None:
-        self.state, self.effort, self.seed, self.objective = state, effort, seed, plan.estimator.objective
-        self.estimator, self.length, self.slots = plan.estimator, float(plan.lengths(state).max()), slots.clone()
-        if not self.objective.needs_proof and doubtful.any():
-            hopeless = doubtful & (state.headroom() <= self.objective.price * state.mdp.cheapest)
-            doubtful = doubtful & ~hopeless
-            self.slots[hopeless & self.objective.stops_early] = HALT
-        count = self._fit_first_look(valued and len(state) > 1)
-        self.firsts, self.macros, self.entered = self._candidates(merits, count, doubtful)
-        contested = doubtful & (racing | self.entered[:, count + 1 :].any(-1))
-        self.entered &= (contested | valued)[:, None]
-        self.work = effort.sampled * float(self.entered.any(-1).double().mean())
+        self.state, self.slots, self.effort, self.seed = state, hunch.slots, effort, seed
+        self.estimator, self.length = plan.estimator, float(plan.lengths(state).max())
+        self.objective = plan.estimator.objective
+        count = self._fit_first_look(pending=valued and len(state) > 1)
+        self.macros = self._candidates(hunch, count)
+        entered = self.macros[..., 0] != NO_STEP
+        contested = hunch.doubtful & (hunch.racing | entered[:, count + 1 :].any(-1))
+        entered &= (contested | valued)[:, None]
+        self.work = effort.sampled * float(entered.any(-1).double().mean())
         self.clock, self.complete = effort.share(1 - FINAL_SHARE), True
-        standings = race(self.entered, self._stage, PRECISION, self.objective.stops_early)
-        self.means = self._final(standings, contested & self.complete, valued)
+        standings = self._by_slot(race(entered, self._stage, PRECISION, self.objective.stops_early), entered)
+        self.groups = self._final(standings, contested & self.complete, valued)
 
     def _fit_first_look(self, pending: bool) -> int:
         """How many favourites to race. If even the fewest would take too long, this shortens the rollouts."""
@@ -156,25 +153,24 @@ class _Contest:
         self.estimator = replace(self.estimator, horizon=min(self.estimator.horizon, horizon))
         return count
 
-    def _candidates(self, merits: Tensor, count: int, searched: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each one's first slot `[B, C]`, its label numbers `[B, C, L]`, and whether it is entered `[B, C]`."""
-        state, labels = self.state, self.state.actions.labels.expand_as(self.state.open)
-        order = merits.masked_fill(~state.open, -1).argsort(dim=-1, descending=True, stable=True)[:, :count]
-        own = torch.where(self.slots == HALT, order[:, 0], self.slots)[:, None]
-        singles = labels.gather(1, torch.cat([own, order], 1))
-        entered = torch.cat([state.open.gather(1, own), state.open.gather(1, order) & (order != own)], 1)
+    def _candidates(self, hunch: _Hunch, count: int) -> Tensor:
+        """`[B, C, L]` label numbers, padded with NO_STEP. The base policy's step, or its favourite, comes first."""
+        state, labels = self.state, self.state.actions.labels.masked_fill(~self.state.open, NO_STEP)
+        order = hunch.rates.masked_fill(~state.open, -1).argsort(dim=-1, descending=True, stable=True)[:, :count]
+        own = torch.where(hunch.slots == HALT, order[:, 0], hunch.slots)[:, None]
         work, clock = self.effort.sampled / len(state) / (4 if self.effort.thorough else 1), self.effort.share(0.25)
         found = {
             row: find_macros(state.take(own.new_tensor([row])), self.objective, work, clock, derive(self.seed, row))
-            for row in (searched & may_have_macros(state)).nonzero()[:, 0].tolist()
+            for row in (hunch.doubtful & may_have_macros(state)).nonzero()[:, 0].tolist()
         }
         longest = max((len(macro) for macros in found.values() for macro in macros), default=1)
         table = own.new_full((len(state), count + 1 + max(map(len, found.values()), default=0), longest), NO_STEP)
-        table[:, : count + 1, 0] = singles.masked_fill(~entered, NO_STEP)
+        table[:, :1, 0] = labels.gather(1, own)
+        table[:, 1 : count + 1, 0] = labels.gather(1, order).masked_fill(order == own, NO_STEP)
         for row, macros in found.items():
             for column, macro in enumerate(macros, count + 1):
                 table[row, column, : len(macro)] = table.new_tensor(macro)
-        return state.slots_by_number().gather(1, table[..., 0].clamp_min(0)), table, table[..., 0] != NO_STEP
+        return table
 
     def _size(self, candidates: Tensor, share: float) -> int:
         """The rollouts in each group that `share` of the effort buys each candidate; 0 if not even one."""
@@ -184,47 +180,62 @@ class _Contest:
         counted = 2 ** int(math.log2(max(1, self.effort.rollouts * share / GROUPS)))
         return counted if math.isinf(self.effort.seconds) else min(counted, afforded)
 
-    def _score(self, candidates: Tensor, size: int, clock: Effort, name: object) -> tuple[Tensor, bool]:
-        """The `candidates`' group means, and whether their rollouts ended before the deadline."""
+    def _score(self, candidates: Tensor, size: int, clock: Effort, draws: object) -> tuple[Tensor, bool]:
+        """The `candidates`' group means on the named `draws`, and whether they ended before the deadline."""
         origins = self.state.take(candidates.nonzero()[:, 0])
-        scores = self.estimator.run(origins, self.macros[candidates], size, derive(self.seed, name), clock)
+        scores = self.estimator.run(origins, self.macros[candidates], max(1, size), derive(self.seed, draws), clock)
         return scores.gains[:, 0], scores.complete
 
     def _stage(self, running: Tensor, stage: int, played: int) -> tuple[Tensor, int] | None:
         size = self._size(running, SHARES[stage])
-        if played and (not size or self.clock.expired):
-            return None
         if self.effort.rollouts is None:
-            crowded = running.sum() > 32 * len(running)
-            size = min(size, 8 * played or FIRST_GROUP_SIZE // (2 if crowded else 1))
-        gains, complete = self._score(running, max(1, size), self.clock if played else self.effort, stage)
-        self.complete &= complete or played > 0
-        return (gains, max(1, size)) if complete or not played else None
+            size = min(size, 8 * played or FIRST_GROUP_SIZE // (2 if running.sum() > 32 * len(running) else 1))
+        if not played:  # there are no values without it, so it may take all the time
+            gains, self.complete = self._score(running, size, self.effort, stage)
+            return gains, max(1, size)
+        if size and not self.clock.expired:
+            gains, complete = self._score(running, size, self.clock, stage)
+            return (gains, size) if complete else None
+        return None
+
+    def _by_slot(self, standings: Standings, entered: Tensor) -> Standings:
+        """From here on there is one candidate for each slot: the best that begins with it, if any does."""
+        firsts = self.state.slots_by_number().gather(1, self.macros[..., 0].clamp_min(0)).clamp_min(0)
+        self.favourite, order = firsts[:, 0], standings.means.mean(-1).argsort(dim=-1, stable=True)
+        none = torch.full_like(self.state.open, -1, dtype=torch.long)
+        ranks = none.scatter_reduce(1, firsts, order.argsort(-1).masked_fill(~entered, -1), "amax")
+        alive = none.scatter_reduce(1, firsts, standings.alive.long(), "amax") > 0
+        self.raced, columns = ranks >= 0, order.gather(1, ranks.clamp_min(0))[..., None]
+        singles = self.state.actions.labels[..., None].masked_fill(
+            torch.arange(self.macros.shape[2]).to(none) > 0, NO_STEP
+        )
+        self.macros = torch.where(self.raced[..., None], self.macros.take_along_dim(columns, 1), singles)
+        means = standings.means.take_along_dim(columns, 1).masked_fill(~self.raced[..., None], -torch.inf)
+        return Standings(means, alive, standings.played)
 
     def _final(self, standings: Standings, contested: Tensor, valued: bool) -> Tensor:
-        """Choose in the `contested` rows, and return the group means `[B, C, GROUPS]`.
+        """Choose in the `contested` rows, and return the group means `[B, M, GROUPS]`.
 
         Leaders are picked by their noise as well as their merit, so an upset has to be repeated on fresh draws.
         """
         means, scores, rows = standings.means, standings.scores, torch.arange(len(contested), device=contested.device)
-        # The holder is the best candidate that begins with the base policy's step, unless all those were dropped.
-        own = scores.masked_fill(self.firsts != self.firsts[:, :1], -torch.inf)
-        holder = torch.where(own.isfinite().any(-1) | ~contested, own.argmax(-1), scores.argmax(-1))
-        rival_score, rival = scores.masked_fill(self.firsts == self.firsts[rows, holder, None], -torch.inf).max(-1)
-        upset, halted = contested & (rival_score > scores[rows, holder]), self.slots == HALT
-        disputed = upset.clone()
-        if self.objective.stops_early:  # the race must clearly agree with the base policy about stopping
-            held = means[rows, holder]
-            disputed |= contested & (margin(torch.where(halted[:, None], -held, held), BEHIND) <= 0)
-        finalists = torch.zeros_like(self.entered)
+        # The base policy's favourite holds the lead, unless the race dropped it.
+        holder = torch.where(standings.alive[rows, self.favourite] | ~contested, self.favourite, scores.argmax(-1))
+        rival_score, rival = scores.scatter(1, holder[:, None], -torch.inf).max(-1)
+        disputed = upset = contested & (rival_score > scores[rows, holder])
+        halted = self.slots == HALT
+        if self.objective.stops_early:  # the race must also agree clearly with the base policy about stopping
+            agreement = torch.where(halted[:, None], -means[rows, holder], means[rows, holder])
+            disputed = upset | (contested & (margin(agreement, BEHIND) <= 0))
+        finalists = torch.zeros_like(self.raced)
         finalists[rows, rival] = upset
-        finalists[rows, holder] = self.entered.any(-1) if valued else disputed
+        finalists[rows, holder] = self.raced.any(-1) if valued else disputed
         if finalists.any() and not self.effort.expired:
             size, leaders = self._size(finalists, FINAL_SHARE), means[finalists]
-            if self.effort.rollouts is None:
+            if self.effort.rollouts is None:  # no more than the precision needs
                 excess = (error(leaders) / (PRECISION * leaders.mean(-1).abs())).nan_to_num(1).clamp(1, 1e3).max()
                 size = min(size, 2 ** math.ceil(math.log2(standings.played * excess**2)))
-            gains, complete = self._score(finalists, max(1, size), self.effort, "final")
+            gains, complete = self._score(finalists, size, self.effort, "final")
             if complete:
                 fresh = means.index_put((finalists,), gains)
                 moved = moved_with(means, means[rows, holder, None], fresh[rows, holder, None])
@@ -235,28 +246,17 @@ class _Contest:
             errors, gains = 0.0 if self.effort.thorough else OVERRULE, means[rows, winner]
             stops = torch.where(halted, margin(gains, errors) <= rounding, margin(-gains, errors) > rounding)
             halted = torch.where(disputed, stops, halted)
-        self.slots = torch.where(contested, self.firsts[rows, winner].masked_fill(halted, HALT), self.slots)
-        # Of the candidates that share a first step, the race's best stands for it.
-        self.ranks = standings.means.mean(-1).clamp_min(-1e300).masked_fill(finalists, torch.inf)
+        self.slots = torch.where(contested, winner.masked_fill(halted, HALT), self.slots)
         return means
 
     def values(self) -> Tensor:
         """`[B, M, GROUPS]`, lower bounds on dynamic VOC up to their errors."""
-        state, (rows, columns) = self.state, self.entered.nonzero().unbind(-1)
-        groups = self.means.new_full((*state.open.shape, GROUPS), -torch.inf)
-        ranks, firsts = self.ranks[rows, columns], self.firsts[rows, columns]
-        places = rows * state.open.shape[1] + firsts
-        tops = groups[..., 0].flatten().scatter_reduce(0, places, ranks, "amax")
-        kept = ranks == tops[places]
-        groups[rows[kept], firsts[kept]] = self.means[rows, columns][kept]
-        if (others := state.open & tops.view_as(state.open).isneginf()).any():  # valued by their own step alone
-            estimator = self.estimator if self.objective.needs_proof else replace(self.estimator, horizon=1)
-            steps = state.actions.labels.expand_as(others)[others][:, None]
-            origins, seed = state.take(others.nonzero()[:, 0]), derive(self.seed, "others")
-            groups[others] = estimator.run(origins, steps, 1, seed, self.effort).gains[:, 0]
+        if (others := self.state.open & ~self.raced).any():
+            if not self.objective.needs_proof:  # they are valued by their own step alone
+                self.estimator = replace(self.estimator, horizon=1)
+            self.groups[others] = self._score(others, 1, self.effort, "others")[0]
         # No other computation may come first by chance. Lowering a lower bound keeps it one.
-        means, chosen = groups.mean(-1), self.slots.clamp_min(0)[:, None]
-        stops = (self.slots == HALT)[:, None]
-        top = means.gather(1, chosen).masked_fill(stops, 0)
+        means, chosen = self.groups.mean(-1), self.slots.clamp_min(0)[:, None]
+        top = means.gather(1, chosen).masked_fill((self.slots == HALT)[:, None], 0)
         ceilings = (top - 1e-8 * top.abs().clamp_max(1e300)).expand_as(means).scatter(1, chosen, top)
-        return groups - (means - ceilings).nan_to_num(0, 0, 0).clamp_min(0)[..., None]
+        return self.groups - (means - ceilings).nan_to_num(0, 0, 0).clamp_min(0)[..., None]

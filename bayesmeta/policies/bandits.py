@@ -61,8 +61,8 @@ class Thompson(ArmPolicy):
         tied = draws == top[..., None]
         if tied.count_nonzero() == top.numel():
             return winners
-        luck = torch.rand(draws.shape, generator=seeds.generator(seed, draws.device), device=draws.device)
-        return (luck + tied).argmax(-1)
+        uniforms = torch.rand(draws.shape, generator=seeds.generator(seed, draws.device), device=draws.device)
+        return (uniforms + tied).argmax(-1)
 
     def sampled_arms(self, state: State, playable: Tensor, seed: int) -> Tensor:
         """`[B]` arms to sample next, drawn at random."""
@@ -88,8 +88,8 @@ class TopTwoThompson(Thompson):
     def sampled_arms(self, state: State, playable: Tensor, seed: int) -> Tensor:
         chosen = super().sampled_arms(state, playable, seed)
         stream = seeds.generator(seeds.derive(seed, "challenge"), chosen.device)
-        luck = torch.rand(len(state), generator=stream, device=chosen.device)
-        rows = ((luck >= self.beta) & (playable.sum(-1) > 1)).nonzero()[:, 0]
+        uniforms = torch.rand(len(state), generator=stream, device=chosen.device)
+        rows = ((uniforms >= self.beta) & (playable.sum(-1) > 1)).nonzero()[:, 0]
         for count in REDRAWS:
             if not len(rows):
                 return chosen

@@ -91,11 +91,7 @@ class InformationGain(Policy):
         if root.mdp.static:  # then both problems number their computations alike
             # Information about a discrete target is myopic VOC under its log loss, which comes in batches.
             guessing = Problem(
-                problem.prior,
-                problem.observe,
-                problem.computations,
-                loss=LogLoss(self.target),
-                repeat=problem.repeat,
+                problem.prior, problem.observe, problem.computations, loss=LogLoss(self.target), repeat=problem.repeat
             )
             with suppress(BayesmetaError):
                 policy._guessing = infer(guessing, history, seed=seed).plan(1.0, lambda own: own)

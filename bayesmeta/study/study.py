@@ -46,6 +46,18 @@ class Study:
         path: A SQLite file to keep the study in. The same call reopens it, in any number of processes.
         seed: Makes the choices repeatable. A stored study remembers its own.
         inference: A dict of `infer`'s options.
+
+    Returns:
+        A study, whose `ask` says what to run and whose `tell` takes the result. `run` loops over both.
+
+    Example:
+        >>> import bayesmeta as bm
+        >>> study = bm.Study(bm.problems.bernoulli_arms(2), bm.Budget(1), seed=0)
+        >>> study.ask()
+        0
+        >>> study.tell(0, 0)
+        >>> study.ask(), study.decision
+        (STOP, 1)
     """
 
     def __init__(
@@ -140,12 +152,7 @@ class Study:
         return self._advised[1]
 
     def _advice(self, ledger: Ledger) -> Advice:
-        move, belief, left, seed = (
-            self._move(ledger),
-            self._belief(ledger),
-            self._left(ledger),
-            self._seed(ledger),
-        )
+        move, belief, left, seed = (self._move(ledger), self._belief(ledger), self._left(ledger), self._seed(ledger))
         spend, events, spent = list(ledger.spend), list(ledger.events), ledger.spent
         perfect = evpi(belief, seed=seed)
         return Advice(
