@@ -264,6 +264,27 @@ def test_planning_under_a_nearly_flat_prior():
         beliefs = beliefs.updated(first, zero).updated(first + 1, zero)
         truth = 1e-8 / np.sqrt(count * (count + 1)) * stats.norm.pdf(0)
         assert beliefs.myopic(torch.tensor([[0, 1]]))[0].tolist() == approx([truth, 0], rel=1e-6, abs=1e-20)
+        assert not beliefs.updated(first, zero + 1).flawless().any()
+
+
+def test_a_precise_reading_still_bears_on_a_vague_coordinate():
+    rng = np.random.default_rng(0)
+    sds, design, noises, history = [1e8] * 5, rng.normal(size=(3, 5)), [0.1, 1, 10], [(0, 0.0), (1, 0.0), (2, 0.0)]
+    values = bm.myopic_voc(bm.infer(regression(sds, design, noises, [[0] * 5, np.eye(5)[1]]), history))
+    covariance = kalman(sds, design, noises, history)[1]
+    for row, value in values.items():
+        gain = covariance * mp.matrix(design[row].tolist())
+        assert_exact(value, abs(gain[1]) / mp.sqrt(mp.fdot(design[row], gain) + noises[row] ** 2) * mp.npdf(0))
+
+
+def test_reveals_that_nearly_repeat_each_other():
+    points = torch.linspace(0, 1, 60, dtype=torch.float64)
+    law = dist.MultivariateNormal
+    prior = lambda: pyro.sample("f", law(0 * points, (-20 * (points[:, None] - points) ** 2).exp()))
+    problem = bm.Problem(prior, lambda f, c: f[c], range(60), decisions=range(60), utilities=lambda f: f)
+    world = bm.infer(problem).sample(1, seed=0)[0]
+    belief = bm.infer(problem, list(enumerate(world.tolist())) * 2)
+    assert bm.evpi(belief).value == 0 and belief.sample(1, seed=1)[0].tolist() == approx(world.tolist(), abs=1e-5)
 
 
 def test_a_hopeless_vague_decision_hides_no_second_direction():
@@ -308,7 +329,9 @@ def test_perfect_information_against_a_fixed_decision(seed):
     law = (dist.Gamma if family == "gamma" else dist.Beta)(*tensor([a, b]))
     edge = min(float(law.mean + law.stddev * rng.choice([0.1, 1, 9])), np.inf if family == "gamma" else 0.9)
     slopes = [[sign * scale, 0], [0, 0], [0, 1e8]]
-    belief = bm.infer(arms_problem([law, dist.Normal(0.0, 1.0)], [0, sign * scale * edge, -1e10], slopes))
+    belief = bm.infer(
+        arms_problem([law, dist.Normal(0.0, 1.0)], [0, sign * scale * edge, -1e10 - 2 * scale * edge], slopes)
+    )
     assert_exact(bm.evpi(belief), scale * upper_excess(family, a, b, edge))
     belief = bm.infer(arms_problem([law], [0, scale * edge], [[2 * scale], [scale]]))
     assert_exact(bm.evpi(belief), scale * upper_excess(family, a, b, edge))

@@ -9,8 +9,9 @@ from ..core.errors import HistoryError
 from ..program.structure.readings import Reading
 from .families import REVEAL_TOLERANCE, NormalFamily
 
-# A sum that has cancelled to this share of its terms is zero.
-ROUNDING = 1e-11
+# A sum that has cancelled to this share of its terms is rounding. Reveals that nearly repeat each other magnify
+# that, so a whole function is known exactly at a larger share.
+ROUNDING, KNOWN = 1e-14, 1e-10
 # Subtraction can leave this share of a prior variance, and still give it to many digits.
 MILD = 1e-8
 MAX_RECENT = 64
@@ -56,8 +57,11 @@ class SquareRoot:
             return loadings
         shrunk = loadings.norm(dim=-1) < 1e-5 * weights.norm(dim=-1)
         if len(rows := shrunk.reshape(-1, shrunk.shape[-1]).any(0).nonzero()[:, 0]):
-            own, terms = loadings[..., rows, :], self._magnitudes()._times(weights[..., rows, :].abs())
-            loadings[..., rows, :] = own * (own.abs() > ROUNDING * terms)
+            own, sizes = loadings[..., rows, :], weights[..., rows, :].abs()
+            terms = self._magnitudes()._times(sizes).maximum(sizes * self.scales)
+            kept = (own.abs() > ROUNDING * terms) / self.scales.clamp_min(1e-100)
+            doubtful = (own * kept).norm(dim=-1, keepdim=True) > KNOWN * (terms * kept).norm(dim=-1, keepdim=True)
+            loadings[..., rows, :] = own * (doubtful & (kept > 0))
         return loadings
 
     def _magnitudes(self) -> "SquareRoot":
@@ -69,19 +73,33 @@ class SquareRoot:
         product = noise * self.scales if self.factor is None else (noise * self.scales) @ self.factor.mT
         return product.sub_(noise @ self.right.mT @ self.left) if self.left.shape[-2] else product
 
+    def _turned(self, loading: Tensor) -> tuple["SquareRoot", Tensor]:
+        """By Householder's reflection, coordinates in which `loading` lies along one axis; and its direction there."""
+        unit = loading * loading.square().sum(-1, keepdim=True).clamp_min(1e-300).rsqrt()
+        size, pivot = unit.abs().max(-1, keepdim=True)
+        axis = torch.zeros_like(unit).scatter_(-1, pivot, -unit.gather(-1, pivot).sign())
+        return self.less(self.deviations(unit - axis) / (1 + size), unit - axis, True), axis
+
+    def gathered(self, loading: Tensor) -> tuple["SquareRoot", Tensor]:
+        """Turn `loading [1, n]` onto one axis a tier of columns at a time, widest first, but for the last tier.
+
+        One reflection of them all would leave traces of narrow columns in wide ones, too faint to keep.
+        """
+        root, tiers = self, (self.scales.log10() / 3).round()
+        for tier in tiers[loading != 0].unique()[1:].flip(0):
+            wide = loading * (tiers >= tier)
+            root, axis = root._turned(wide)
+            loading = loading - wide + axis * wide.norm()
+        return root, loading
+
     def reflected(self, loading: Tensor, noise: Tensor | float, recent: int) -> "SquareRoot":
         """After a reading with that `loading [..., 1, n]` and variance of `noise`, however precise.
 
-        Householder's reflection turns the reading onto one coordinate, whose column alone then shrinks. A column
-        may so be 1e-16 of the next, and keep all its digits.
+        The reading is turned onto one axis, whose column alone then shrinks. A column may so be 1e-16 of the
+        next, and keep all its digits.
         """
-        signal = loading.square().sum(-1, keepdim=True)
-        unit = loading * signal.clamp_min(1e-300).rsqrt()
-        size, pivot = unit.abs().max(-1, keepdim=True)
-        mirror = unit.scatter_add(-1, pivot, unit.gather(-1, pivot).sign())
-        kept = torch.where(signal > 0, noise / (signal + noise), 1.0).sqrt()
-        shrink = torch.ones_like(unit).scatter_(-1, pivot, kept)
-        turned = self.less(self.deviations(mirror) / (1 + size), mirror, True)
+        turned, axis = self._turned(loading)
+        shrink = torch.where(axis != 0, noise / (loading.square().sum(-1, keepdim=True) + noise), 1.0).sqrt()
         return replace(turned, scales=self.scales * shrink, right=turned.right * shrink).folded(recent)
 
     def less(self, column: Tensor, row: Tensor, pinches: bool) -> "SquareRoot":
@@ -97,8 +115,10 @@ class SquareRoot:
         factor = first - self.left.mT @ self.right
         if self.pinched:
             terms = (self.left.abs().mT @ self.right.abs()).add_(first.abs_())
-            factor.masked_fill_(factor.abs() <= 1e-14 * terms, 0)
-        return replace(self.diagonal(torch.ones_like(self.scales)), factor=factor, pinched=self.pinched)
+            factor.masked_fill_(factor.abs() <= ROUNDING * terms, 0)
+        return replace(
+            self.diagonal(self.scales), factor=factor.div_(self.scales.clamp_min(1e-300)), pinched=self.pinched
+        )
 
 
 @dataclass(frozen=True)
@@ -125,7 +145,7 @@ class Gaussian:
         signal, expected = float(loading.norm()) ** 2, offset + float(weights @ self.mean)
         if noise == 0 and signal == 0:
             size = abs(offset) + float(weights.abs() @ self.mean.abs())
-            if abs(value - expected) > REVEAL_TOLERANCE * size + 10 * ROUNDING * float(weights.norm()):
+            if abs(value - expected) > REVEAL_TOLERANCE * size + 10 * KNOWN * float(weights.norm()):
                 raise HistoryError(f"the outcome {value:.9g} is impossible: it must be {expected:.9g}.")
             return self
         if self.independent and reading.block >= 0:
@@ -138,6 +158,7 @@ class Gaussian:
         total, gain = signal + noise, self.root.deviations(loading)
         mean = self.mean.add(gain[0], alpha=(value - expected) / total)
         if 0 < noise < MILD * (reading.terms[0] @ reading.terms[0]):
-            return Gaussian(mean, self.root.reflected(loading, noise, MAX_RECENT))
+            root, loading = self.root.gathered(loading)
+            return Gaussian(mean, root.reflected(loading, noise, MAX_RECENT))
         root = self.root.less(gain.div_(total + (total * noise) ** 0.5), loading, noise == 0)  # Potter's update
         return Gaussian(mean, root.folded(MAX_RECENT))

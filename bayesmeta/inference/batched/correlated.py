@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..families import gaussian_information
-from ..gaussian import ROUNDING, SquareRoot
+from ..gaussian import KNOWN, SquareRoot
 from .base import Outlook
 from .hashing import row_keys
 from .lines import expected_maximum, main_kinks
@@ -138,8 +138,8 @@ class Correlated:
     def spread(self, leader: Tensor | None, rival: Tensor | None = None) -> Tensor:
         others = self.loadings[None] if rival is None else self.loadings[rival][:, None]
         own = -self.common if leader is None else self.loadings[leader][:, None]
-        left = self._variances(own - others)
-        return left * (left > ROUNDING**2 * own.square().sum(-1))
+        leads = own - others
+        return self._variances(leads) * (leads.norm(dim=-1) > KNOWN * own.norm(dim=-1))
 
     def shortfall(self, leader: Tensor, rival: Tensor | None = None) -> Tensor:
         return torch.where(self.spread(leader, rival) > 0, torch.inf, 0.0)
