@@ -143,7 +143,7 @@ class Analysis:
         if isinstance(prior, str):
             raise Unstructured(prior)
         if self.closed:
-            return prior.conditioned(history)
+            return prior.conditioned(history) if history else prior
         structure = prior.structure
         finite = list(structure.groups) == ["finite"]
         simple = finite and (self.problem.reads_history or len(structure.groups["finite"].prior) == 1)

@@ -7,7 +7,7 @@ from ..core import arguments, seeds
 from ..core.estimates import Values
 from ..core.objectives import Objective, check_objective
 from ..inference.batched.state import State
-from ..inference.belief import Belief
+from ..inference.belief import Belief, checked
 from ..voc.myopic import affordable, myopic_voc
 from .certificates import check_certifiable
 from .effort import EFFORTS, SOLVING, Effort
@@ -69,6 +69,9 @@ class Planning:
 
     def values(self, belief: Belief, objective: Objective, seed: int | None, *, choice_only: bool = False) -> Values:
         """Dynamic VOC. With `choice_only` just `best` is promised; it is the same, and may take less work."""
+        return checked(self._values)(belief, objective, seed, choice_only)
+
+    def _values(self, belief: Belief, objective: Objective, seed: int | None, choice_only: bool) -> Values:
         check_objective(objective)
         effort, costs, drawn = self.limits.started(), affordable(belief, objective), seeds.resolve(seed)
 

@@ -103,7 +103,7 @@ class Exact(Plan):
 
     def resumed(self, belief: Belief, objective: Objective, effort: Effort) -> "Exact | None":
         mdp = self.fantasies.states.mdp
-        alike = belief.problem is mdp.problem and objective.same_but_for_budget(self.backups.objective)
+        alike = belief.program is mdp.program and objective.same_but_for_budget(self.backups.objective)
         if not alike or belief.method != "exact" or belief.history[: len(mdp.root.history)] != mdp.root.history:
             return None
         found = self.at(belief.history, objective.budget, effort)

@@ -8,14 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core import arguments
 from ..core.errors import ArgumentError, InferenceError
 from ..core.estimates import Estimate, Values
 from ..core.history import History, Step
 from ..core.objectives import Objective, check_objective
 from ..core.problem import Problem
 from ..inference.batched.state import State
-from ..inference.belief import Belief, infer
+from ..inference.belief import Belief, checked, infer
 from ..policy import Policy
 from .backups import Backups
 from .certificates import check_certifiable
@@ -58,11 +57,14 @@ class Solution:
     def backups_from(self, root: State, objective: Objective) -> Backups:
         """Backups for episodes from `root`, which know this solution if it is for the same start."""
         own = self._root.fantasies.states
-        same = root.mdp.problem is own.mdp.problem and root.mdp.root.history == self.belief.history
+        same = root.mdp.program is own.mdp.program and root.mdp.root.history == self.belief.history
         same = same and type(root.beliefs) is type(own.beliefs) and objective.same_but_for_budget(self.objective)
         return copy.copy(self._root.backups) if same else Backups(objective)
 
     def _at(self, history: Iterable[Step] | None) -> tuple[Belief, Exact]:
+        return self.belief.analysis.call(lambda: self._extended(history))
+
+    def _extended(self, history: Iterable[Step] | None) -> tuple[Belief, Exact]:
         history, start = self.belief.history if history is None else History(history), len(self.belief.history)
         if history[:start] != self.belief.history:
             raise ArgumentError("The history must begin with the one that was solved: pass the whole transcript.")
@@ -125,7 +127,9 @@ class Optimal(Policy):
         return best_slots(state, objective, optimal_values(Backups(objective), state))
 
     def __call__(self, belief: Belief, objective: Objective, *, seed: int | None = None) -> Any:
-        arguments.instance("belief", belief, Belief)
+        return checked(self._chosen)(belief, objective, seed)
+
+    def _chosen(self, belief: Belief, objective: Objective, seed: int | None) -> Any:
         check_objective(objective)
         if belief.pending or (plan := self._solution._root.resumed(belief, objective, SOLVING)) is None:
             return super().__call__(belief, objective, seed=seed)

@@ -13,6 +13,7 @@ from ..core.problem import Problem
 from ..episodes import pick
 from ..inference.batched.state import State
 from ..policy import Policy
+from ..program.runner import Program
 from ..voc.features import feature_work, features
 from .myopic import StoppingPolicy
 from .training import Trainer, on_root
@@ -32,12 +33,12 @@ class BMPS(StoppingPolicy):
 
     Args:
         weights: `(w1, w2, w3, w4)`. Without them it trains on the first problem and objective that it is
-            given, and again if the problem or price changes or the budget grows.
+            given, and again if the model or price changes or the budget grows.
     """
 
     def __init__(self, weights: Sequence[float] | None = None) -> None:
         self.weights = None if weights is None else _checked(weights)
-        self._trained: tuple[Problem, Objective, Policy] | None = None
+        self._trained: tuple[Program, Objective, Policy] | None = None
 
     @classmethod
     def train(
@@ -70,16 +71,16 @@ class BMPS(StoppingPolicy):
 
     def _alone(self, root: State, objective: Objective, seed: int) -> Policy:
         if self._trained is not None:
-            problem, known, policy = self._trained
+            program, known, policy = self._trained
             if (
-                problem is root.mdp.problem
+                program is root.mdp.program
                 and known.same_but_for_budget(objective)
                 and objective.budget <= known.budget
             ):
                 return policy
         policy = self.prepared(root, objective, seed)
         if self.weights is None:
-            self._trained = (root.mdp.problem, objective, policy)
+            self._trained = (root.mdp.program, objective, policy)
         return policy
 
     def choose(self, state: State, objective: Objective, seed: int) -> Tensor:

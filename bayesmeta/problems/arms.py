@@ -64,11 +64,11 @@ def gaussian_arms(
     matrix = torch.as_tensor(correlation, dtype=torch.float64)
     if matrix.shape not in ((), (arms, arms)):
         raise ArgumentError(f"correlation must be a number or a {arms} by {arms} matrix, not {tuple(matrix.shape)}.")
-    if not matrix.ndim:
-        matrix = matrix.expand(arms, arms).clone().fill_diagonal_(1)
 
     def prior() -> Tensor:
-        return pyro.sample("means", dist.MultivariateNormal(means, matrix * sds * sds[:, None]))
+        # Made here, since an array that the model keeps is read through at every check for changes.
+        whole = matrix if matrix.ndim else torch.where(torch.eye(arms, dtype=torch.bool), 1.0, matrix)
+        return pyro.sample("means", dist.MultivariateNormal(means, whole * sds * sds[:, None]))
 
     def observe(theta: Tensor, arm: int) -> Tensor:
         return pyro.sample("reward", dist.Normal(theta[arm], noises[arm]))

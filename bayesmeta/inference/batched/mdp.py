@@ -37,7 +37,7 @@ class MetaMDP:
 
     def __init__(self, program: Program, root: Beliefs, history: History) -> None:
         problem = program.problem
-        self.problem, self.beliefs, self.device = problem, root, program.device
+        self.program, self.problem, self.beliefs, self.device = program, problem, root, program.device
         self._fingerprints = Fingerprints(program)
         self._options: dict[Hashable, int] = {}
         self._histories = self._analysed = 0

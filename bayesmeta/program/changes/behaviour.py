@@ -1,7 +1,7 @@
 """What a model's functions do, as digests of the tensor operations that they apply to one world."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,10 @@ from ...core import internals
 from ...core.history import History, Label
 from ...core.losses import TargetLoss
 from ..fingerprints import Recording
+from ..promotion import ALWAYS_COMPARED, widened
 from ..runner import Program
 from ..sandbox import sandbox
-from ..sites import run
+from ..sites import check_repeatable, run
 from ..supports import example
 from .places import ATOMS
 
@@ -34,11 +35,13 @@ class _Lasting(Recording):
     def described(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and id(value) not in self._live:
             with internals.modes_disabled():
-                if value.numel() < 4_096:
-                    return super().described(value.detach().to_dense())
-                if id(value) not in self._large:
-                    self._large[id(value)] = value, super().described(value.detach().to_dense())
-                return self._large[id(value)][1]
+                if id(value) in self._large:
+                    return self._large[id(value)][1]
+                dense = value.detach().to_dense()
+                text = super().described(widened(dense) if dense.is_floating_point() else dense)
+                if dense.numel() > ALWAYS_COMPARED:
+                    self._large[id(value)] = value, text
+                return text
         if isinstance(value, td.Distribution | td.Transform):
             lazy = lambda name: isinstance(getattr(type(value), name, None), td.utils.lazy_property)
             kept = {name: part for name, part in vars(value).items() if not lazy(name) and name not in _NOTES}
@@ -60,11 +63,21 @@ def parts(program: Program) -> tuple[list[Part], list[Part]]:
     return [("computation", c) for c in problem.available(_START)], [("decision", d) for d in decisions]
 
 
-def behaviour(program: Program, wanted: Iterable[Part]) -> dict[Part, bytes]:
-    """A digest for each part."""
+def behaviour(program: Program, wanted: Collection[Part], *, strict: bool = False) -> dict[Part, bytes]:
+    """A digest for each part. If `strict`, a draw from a global stream is refused."""
     large: dict[int, Any] = {}
+    digests: dict[Part, bytes] = {}
+
+    def compute() -> list[Any]:
+        digests.update({part: _digest(program, part, large) for part in wanted})
+        return []
+
     with sandbox(0, program.device), torch.no_grad():
-        return {part: _digest(program, part, large) for part in wanted}
+        if strict:
+            check_repeatable("The model", compute, 1)
+        else:
+            compute()
+    return digests
 
 
 def _digest(program: Program, part: Part, large: dict[int, Any]) -> bytes:

@@ -7,7 +7,7 @@ walked, and places that the model writes to itself, such as a counter or a cache
 import math
 import operator
 import threading
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -66,12 +66,13 @@ class Watch:
         rest = [part for kind in kinds for part in _spread(kind, RECORDED)] if thorough else []
         with no_fresh_entropy("The model", self._reach):
             self._digests = behaviour(self.program, dict.fromkeys(self._sample + rest))
-        self._refuse_draws(self._digests if thorough else ())
+        if thorough:
+            self._refuse_draws(self._digests)
 
-    def _refuse_draws(self, tried: Iterable[Part]) -> None:
+    def _refuse_draws(self, tried: Collection[Part]) -> None:
         """Repeat some parts. A generator that is reseeded, or drawn from only to fill a cache, ends where it was."""
         before = states(self._reach)
-        again = behaviour(self.program, [*tried])
+        again = behaviour(self.program, tried, strict=True)
         if differing := [part for part, digest in again.items() if digest != self._digests[part]]:
             self._spoiled = True
             raise untracked(_who(differing[0]))
@@ -99,7 +100,7 @@ class Watch:
     def _grows(self, place: Place) -> bool:
         return (id(place.owner), (Members, "keys")) in self._written
 
-    def _behaves(self, tried: Iterable[Part]) -> bool:
+    def _behaves(self, tried: Collection[Part]) -> bool:
         return all(self._digests[part] == digest for part, digest in behaviour(self.program, tried).items())
 
     @property
