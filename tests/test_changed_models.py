@@ -167,18 +167,21 @@ def test_module_imported_inside_the_function(monkeypatch):
     assert voc(problem) == worth(4.0)
 
 
-@pytest.mark.parametrize("source", ["array", "file", "environment", "parameter"])
+@pytest.mark.parametrize("source", ["array", "file", "folder", "environment", "parameter"])
 def test_one_computation_of_many(source, tmp_path, monkeypatch):
     noises, path = np.full(150, 4.0), tmp_path / "noises.json"
     noise = {
         "array": lambda c: noises[c],
         "parameter": lambda c: pyro.param("noises", torch.full((150,), 4.0))[c],
         "file": lambda c: json.loads(path.read_text())[c],
+        "folder": lambda c: float((tmp_path / f"{c}.txt").read_text()),
         "environment": lambda c: json.loads(os.environ["NOISES"])[c],
     }[source]
     problem = looking(noise, range(150))
     for noises[77] in (4.0, 0.5):
         path.write_text(json.dumps(noises.tolist()))
+        for c, value in enumerate(noises):
+            (tmp_path / f"{c}.txt").write_text(str(value))
         monkeypatch.setenv("NOISES", path.read_text())
         if "noises" in pyro.get_param_store():
             pyro.get_param_store()["noises"] = torch.tensor(noises).float()
@@ -190,10 +193,15 @@ def test_chosen_computation_is_run_when_state_cannot_be_walked():
     table.execute("create table t as select 77 c, 0.5 noise")
     problem = looking(lambda c: [*table.execute("select noise from t where c = ?", [c]), [2.0]][0][0], range(150))
     study = bm.Study(problem, bm.Budget(1), bm.policies.Myopic())
-    assert voc(problem, 77) == worth(0.5)
     table.execute("update t set noise = 4.0")
     assert study.ask() == 0
     assert voc(problem, 77) == worth(4.0)
+    table.execute("update t set c = 0, noise = 0.5")
+    assert voc(problem, 0) == worth(0.5)
+    table.execute("update t set c = 77")
+    assert voc(problem, 77) == worth(0.5)
+    table.execute("update t set noise = 1.0")
+    assert voc(problem, 77) == worth(1.0)
 
 
 def test_prior_stakes_cost_and_menu():

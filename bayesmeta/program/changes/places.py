@@ -7,6 +7,7 @@ import os
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,10 @@ class Place:
         """Whether it holds what it did."""
         now = self.read()
         return now is self.value or (type(now) in ATOMS and type(now) is type(self.value) and now == self.value)
+
+
+class Folder(Place):
+    """Holds the times of a folder's files, any or none of which the model may read."""
 
 
 class Members(Place):
@@ -93,10 +98,18 @@ def named_by(strings: Iterable[str]) -> Iterator[Place]:
     for text in texts:
         if text in os.environ or (text.isupper() and text.isidentifier()):
             yield Place(os.environ, text, text, functools.partial(os.getenv, text))
-    folders = ["", *(text for text in texts if text.strip("./") and os.path.isdir(text))][:MAX_FOLDERS]
-    for path in dict.fromkeys(os.path.join(folder, text) for folder in folders for text in texts):
+    candidates = dict.fromkeys(part for text in texts for part in (text, os.path.dirname(text)))
+    folders = [part for part in candidates if part.strip("./") and os.path.isdir(part)][:MAX_FOLDERS]
+    yield from (Folder(os, folder, folder, functools.partial(_listing, folder)) for folder in folders)
+    for path in dict.fromkeys(os.path.join(folder, text) for folder in ("", *folders) for text in texts):
         if os.path.isfile(path):
             yield Place(os, path, path, functools.partial(_stamp, path))
+
+
+def _listing(folder: str) -> int | None:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return hash(frozenset((e.name, e.stat().st_size, e.stat().st_mtime_ns) for e in islice(entries, MAX_NAMES)))
+    return None
 
 
 def _stamp(path: str) -> str | None:

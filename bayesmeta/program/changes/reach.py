@@ -31,7 +31,7 @@ from ...core import internals
 from ...core.problem import LEARNED
 from .libraries import DRAWING, OUTSIDE, is_pure, module_of, ownership
 from .mentions import NO_ARGUMENT, WHOLE, Path, meaning, mentions
-from .places import ATOMS, MISSING, Members, Numbers, Place, TensorNumbers, named_by
+from .places import ATOMS, MISSING, Folder, Members, Numbers, Place, TensorNumbers, named_by
 
 MAX_VISITS = 200_000
 MAX_ARRAY_BYTES = 2**30
@@ -84,7 +84,8 @@ class Reach:
                     self.opaque = True
         self.opaque |= bool(self._queue)
         if self.opaque:
-            self.content += [self._place(place) for place in named_by(self._texts)]
+            named = [(place, self._place(place)) for place in named_by(self._texts)]
+            self.content += [value for place, value in named if not isinstance(place, Folder)]
 
     def _add(self, value: Any, name: str, path: Path = WHOLE) -> None:
         if type(value) in ATOMS or value is MISSING:

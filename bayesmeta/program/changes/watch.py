@@ -20,7 +20,7 @@ from ..runner import Program
 from ..sites import untracked
 from .behaviour import COMMON, Part, behaviour, parts
 from .generators import no_fresh_entropy, states
-from .places import MISSING, Members, Place
+from .places import MISSING, Folder, Members, Place
 from .reach import Reach
 
 # Of computations, and of decisions: how many are run at a check, and how many can be looked up when chosen.
@@ -63,6 +63,7 @@ class Watch:
     def _record(self) -> None:
         kinds, thorough = parts(self.program), self._reach.opaque or self._reach.draws
         self._sample = [COMMON, *(part for kind in kinds for part in _spread(kind, SAMPLED))]
+        self._fixed = len(self._sample)
         rest = [part for kind in kinds for part in _spread(kind, RECORDED)] if thorough else []
         with no_fresh_entropy("The model", self._reach):
             self._digests = behaviour(self.program, dict.fromkeys(self._sample + rest))
@@ -120,10 +121,11 @@ class Watch:
         with LOCK:
             moved = self._moved()
             busy = bool(self.callers and self._digests)  # then another thread may be running the model
-            edited = [place for place in moved if not self._is_note(place)]
+            edited = [place for place in moved if not (isinstance(place, Folder) or self._is_note(place))]
             if edited and not busy and self._walk().content != self._reach.content:
                 return f"`{edited[0].name}` is different"
-            if self._digests and not (self._behaves(self._sample) and self.confirm(history.computations[-SAMPLED:])):
+            tried = self._digests if any(isinstance(place, Folder) for place in moved) else self._sample
+            if self._digests and not (self._behaves(tried) and self.confirm(history.computations[-SAMPLED:])):
                 return "its functions give other results"
             if (written := self._moved()) or moved:
                 self._note([place for place in written if place not in edited])
@@ -135,10 +137,9 @@ class Watch:
             return True
         chosen = {(kind, c): None for c in choices if isinstance(c, Hashable) for kind in ("computation", "decision")}
         unsampled = [part for part in chosen if part in self._digests and part not in self._sample]
-        if not unsampled or self._behaves(unsampled):
-            return True
-        self._sample = self._sample + unsampled  # so that every later check sees it
-        return False
+        # They join the sample, so that a later change to a favourite shows as early as `infer`.
+        self._sample = [*self._sample[: self._fixed], *(self._sample[self._fixed :] + unsampled)[-2 * SAMPLED :]]
+        return not unsampled or self._behaves(unsampled)
 
     def begin(self) -> None:
         """The model, just found unchanged, may run from here on in this thread."""
