@@ -146,7 +146,7 @@ REFUSED = {
     "CoalescentTimesWithRate": ("no sampler|support", lambda s: dist.CoalescentTimesWithRate(LEAVES, s * SHARES)),
     "GammaGaussianHMM": ("no sampler", lambda s: hmm(dist.GammaGaussianHMM, s, dist.Gamma(2.0, 2.0))),
     "GaussianMRF": ("no sampler", lambda s: dist.GaussianMRF(standard(1), standard(2).expand([2]), standard(2))),
-    "GroupedNormalNormal": ("no sampler", lambda s: dist.GroupedNormalNormal(s, s, s * SHARES, tensor([0, 0, 1]))),
+    "GroupedNormalNormal": ("no sampler", lambda s: dist.GroupedNormalNormal(s * PAIR, s, SHARES, tensor([0, 0, 1]))),
     "ImproperUniform": ("no sampler|improper", lambda s: dist.ImproperUniform(constraints.real, (), ())),
     "LinearHMM": ("no density", lambda s: hmm(dist.LinearHMM, s)),
     "LogNormalNegativeBinomial": ("no sampler", lambda s: dist.LogNormalNegativeBinomial(3.0, s, 0.5)),

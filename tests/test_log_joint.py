@@ -137,6 +137,13 @@ def test_a_masked_latent_reaches_a_wide_or_distant_likelihood(noise, seen):
     assert_moments(bm.infer(problem, [("look", seen)], particles=512, seed=0), seen, noise**2)
 
 
+def test_a_study_advises_from_a_flat_prior_once_it_has_data():
+    study = bm.Study(
+        problem_of(masked(standard)), bm.Budget(0), history=[("look", 4.0)], inference={"particles": 512}, seed=0
+    )
+    assert study.recommend().decision == 1
+
+
 def test_a_widened_prior_is_wide_before_any_data():
     belief = bm.infer(problem_of(tilted(scaled(1e-4), dist.Logistic(0.0, 1.0))), particles=1024, seed=0)
     assert abs(belief.sample(DRAWS).abs().mean() / 1e4 - 1) < 5 / 500**0.5  # it tends to a Laplace

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..core import arguments, seeds, tables
 from ..core.actions import STOP, WAIT
-from ..core.errors import ArgumentError, HistoryError
+from ..core.errors import ArgumentError, HistoryError, ModelError
 from ..core.history import History, Label, Step, label, naming_step
 from ..core.objectives import Objective, check_objective
 from ..core.outcomes import plain
@@ -173,7 +173,10 @@ class Study:
 
     def _prior(self, belief: Belief) -> Belief:
         if self._start is None or self._start.analysis is not belief.analysis:
-            self._start = infer(self.problem, seed=self._journal.seed, device=self._journal.inference.get("device"))
+            try:
+                self._start = infer(self.problem, seed=self._journal.seed, device=self._journal.inference.get("device"))
+            except ModelError:  # a flat prior predicts nothing until it has met some data
+                return belief
         return self._start
 
     def _risks(self, belief: Belief, spend: list[float], spent: float) -> list[Point]:
