@@ -11,7 +11,7 @@ from examples import coins, element, normal_arms, unlock, within_error
 from pytest import approx
 
 import bayesmeta as bm
-from bayesmeta.inference import families
+from bayesmeta.inference.counts import Counts
 from models import gaussian_process
 
 
@@ -200,18 +200,18 @@ def test_effort_allows_for_sums_over_wide_counts(family, monkeypatch):
     prior = lambda: pyro.sample("rates", law.to_event(1))
     observe = lambda rates, arm: pyro.sample("sales", kernel(rates[arm]))
     belief = bm.infer(bm.Problem(prior, observe, range(3), decisions=range(3), utility=element))
-    window, summed = families._window, []
+    rule, summed = Counts.rule, []
 
-    def counted(low, high):
-        counts, inside = window(low, high)
+    def counted(*arguments):
+        counts, probs = rule(*arguments)
         summed.append(counts.numel())
         assert sum(summed) < 2e8, "several seconds of work, where one was allowed"
-        return counts, inside
+        return counts, probs
 
-    monkeypatch.setattr(families, "_window", counted)
+    monkeypatch.setattr(Counts, "rule", counted)
     values = bm.dynamic_voc(belief, bm.Budget(8), method="rollout", seed=0)
     best, myopic = values[values.best], max(map(float, bm.myopic_voc(belief).values()))
-    assert myopic < best.value < bm.evpi(belief).value + 4.5 * best.stderr
+    assert summed and myopic < best.value < bm.evpi(belief).value + 4.5 * best.stderr
 
 
 def heavy_tailed(**stakes):
