@@ -120,8 +120,8 @@ def test_twin_coins(a, b):
     observe = lambda p, c: pyro.sample("y", dist.Bernoulli(p[c]))
     belief = bm.infer(bm.Problem(prior, observe, range(2), decisions=range(2), utilities=lambda p: 1e8 + 1e-8 * p))
     assert_exact(bm.myopic_voc(belief)[0], 1e-8 * a * b / ((a + b) ** 2 * (a + b + 1)))
-    a, b = mp.mpf(a), mp.mpf(b)
-    half_mean_difference = 2 * mp.beta(2 * a, 2 * b) / ((a + b) * mp.beta(a, b) ** 2)
+    x, y = mp.mpf(a), mp.mpf(b)
+    half_mean_difference = 2 * mp.beta(2 * x, 2 * y) / ((x + y) * mp.beta(x, y) ** 2)
     assert_exact(bm.evpi(belief), 1e-8 * half_mean_difference)
 
 
@@ -147,7 +147,7 @@ def test_information_in_a_few_draws(seed):
 @pytest.mark.parametrize("shape, odds", [(1e-3, 1e4), (1e6, 1e-8), (1e6, 1e-4), (0.5, 3e3), (30, 100), (1e-3, 1e-8)])
 def test_information_in_a_count(shape, odds):
     belief = bm.infer(lines_problem(dist.Gamma(*tensor([shape, 1])), lambda x: dist.Poisson(odds * x), [0], [1]))
-    k = np.arange(int(3 * shape * odds + 40 * odds + 40))
+    gain, k = bm.information_gain(belief)[0], np.arange(int(3 * shape * odds + 40 * odds + 40))
     if len(k) < 1000:  # the terms cancel
         k, shape, odds = list(map(mp.mpf, k.tolist())), mp.mpf(shape), mp.mpf(odds)
         probs = [mp.rf(shape, n) / mp.factorial(n) * odds**n / (1 + odds) ** (shape + n) for n in k]
@@ -155,7 +155,7 @@ def test_information_in_a_count(shape, odds):
     else:
         probs = stats.nbinom.pmf(k, shape, 1 / (1 + odds))
         bends = k * special.digamma(shape + k) - special.gammaln(shape + k) + special.gammaln(shape)
-    assert_exact(bm.information_gain(belief)[0], np.dot(probs, bends) + shape * (mp.log1p(odds) - odds))
+    assert_exact(gain, np.dot(probs, bends) + shape * (mp.log1p(odds) - odds))
 
 
 def test_information_in_ten_million_trials():
@@ -277,14 +277,15 @@ def test_a_precise_reading_still_bears_on_a_vague_coordinate():
         assert_exact(value, abs(gain[1]) / mp.sqrt(mp.fdot(design[row], gain) + noises[row] ** 2) * mp.npdf(0))
 
 
-def test_reveals_that_nearly_repeat_each_other():
+@pytest.mark.parametrize("roughness", [5, 20])
+def test_reveals_that_nearly_repeat_each_other(roughness):
     points = torch.linspace(0, 1, 60, dtype=torch.float64)
     law = dist.MultivariateNormal
-    prior = lambda: pyro.sample("f", law(0 * points, (-20 * (points[:, None] - points) ** 2).exp()))
+    prior = lambda: pyro.sample("f", law(0 * points, (-roughness * (points[:, None] - points) ** 2).exp()))
     problem = bm.Problem(prior, lambda f, c: f[c], range(60), decisions=range(60), utilities=lambda f: f)
     world = bm.infer(problem).sample(1, seed=0)[0]
     belief = bm.infer(problem, list(enumerate(world.tolist())) * 2)
-    assert bm.evpi(belief).value == 0 and belief.sample(1, seed=1)[0].tolist() == approx(world.tolist(), abs=1e-5)
+    assert bm.evpi(belief).value < 1e-9 and belief.sample(1, seed=1)[0].tolist() == approx(world.tolist(), abs=1e-5)
 
 
 def test_a_hopeless_vague_decision_hides_no_second_direction():

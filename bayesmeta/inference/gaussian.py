@@ -143,9 +143,9 @@ class Gaussian:
         noise /= repeats
         loading = self.root.loadings(weights[None])
         signal, expected = float(loading.norm()) ** 2, offset + float(weights @ self.mean)
-        if noise == 0 and signal == 0:
-            size = abs(offset) + float(weights.abs() @ self.mean.abs())
-            if abs(value - expected) > REVEAL_TOLERANCE * size + 10 * KNOWN * float(weights.norm()):
+        scale, size = (0.0, 0.0) if noise else (float(weights.norm()), float(weights.abs() @ self.mean.abs()))
+        if noise == 0 and signal <= (KNOWN * min(scale, size)) ** 2:
+            if abs(value - expected) > REVEAL_TOLERANCE * (abs(offset) + size) + 10 * KNOWN * scale:
                 raise HistoryError(f"the outcome {value:.9g} is impossible: it must be {expected:.9g}.")
             return self
         if self.independent and reading.block >= 0:
@@ -155,10 +155,12 @@ class Gaussian:
             mean[block], variance = NormalFamily().updated(state, terms.unbind(), mean.new_tensor(value))
             scales[0, block] = variance.sqrt()
             return Gaussian(mean, SquareRoot.diagonal(scales))
-        total, gain = signal + noise, self.root.deviations(loading)
+        # Settling a faint doubt magnifies the outcome's own rounding, so leave later reveals room to correct that.
+        blur = noise or (ROUNDING * size / 10) ** 2 * (signal < (REVEAL_TOLERANCE * min(scale, size)) ** 2)
+        total, gain = signal + blur, self.root.deviations(loading)
         mean = self.mean.add(gain[0], alpha=(value - expected) / total)
         if 0 < noise < MILD * (reading.terms[0] @ reading.terms[0]):
             root, loading = self.root.gathered(loading)
             return Gaussian(mean, root.reflected(loading, noise, MAX_RECENT))
-        root = self.root.less(gain.div_(total + (total * noise) ** 0.5), loading, noise == 0)  # Potter's update
+        root = self.root.less(gain.div_(total + (total * blur) ** 0.5), loading, noise == 0)  # Potter's update
         return Gaussian(mean, root.folded(MAX_RECENT))
