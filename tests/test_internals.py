@@ -67,6 +67,12 @@ def test_functions_and_versions():
     assert internals.version(shapes) + 1 == internals.version(shapes.add_(1))
 
 
+def test_sobol():
+    ours = internals.scrambled_sobol(3, 0).draw(4, dtype=torch.float64)
+    theirs = torch.quasirandom.SobolEngine(3, scramble=True, seed=0).draw(4, dtype=torch.float64)
+    assert torch.allclose(ours, theirs) and not (ours * 2**30 % 1).any() and not torch.equal(ours[0], theirs[0])
+
+
 def test_pyro_state():
     with pyro.poutine.trace() as handler, pyro.plate("rows", 2) as _:
         assert internals.HANDLER_STACK[0] is handler and vars(internals.DIM_ALLOCATOR) == {"_stack": ["rows"]}

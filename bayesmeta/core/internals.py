@@ -62,6 +62,13 @@ def batched(values: torch.Tensor, level: int) -> torch.Tensor:
     return _functorch._add_batch_dim(values, 0, level)
 
 
+def scrambled_sobol(dimension: int, seed: int) -> torch.quasirandom.SobolEngine:
+    """An engine whose first point doesn't depend on the default dtype."""
+    engine = torch.quasirandom.SobolEngine(dimension, scramble=True, seed=seed)
+    engine._first_point = engine.quasi.double()[None] / 2**engine.MAXBIT
+    return engine
+
+
 def version(tensor: torch.Tensor) -> int:
     """How often torch has written to `tensor`."""
     return tensor._version

@@ -58,7 +58,8 @@ def _revealable(root: State, beliefs: ProductBeliefs) -> bool:
     after = beliefs.take(root.ids.expand(64))
     for option in root.actions.options[root.actions.costs.isfinite()]:
         after, _ = after.drawn(
-            option.expand(64), lambda _: torch.rand(64, generator=stream).to(root.budget) * 0.98 + 0.01
+            option.expand(64),
+            lambda _: torch.rand(64, generator=stream, dtype=torch.float32).to(root.budget) * 0.98 + 0.01,
         )
     return bool(after.flawless().any(-1).all())
 

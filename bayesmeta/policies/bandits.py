@@ -61,7 +61,9 @@ class Thompson(ArmPolicy):
         tied = draws == top[..., None]
         if tied.count_nonzero() == top.numel():
             return winners
-        uniforms = torch.rand(draws.shape, generator=seeds.generator(seed, draws.device), device=draws.device)
+        uniforms = torch.rand(
+            draws.shape, dtype=torch.float32, generator=seeds.generator(seed, draws.device), device=draws.device
+        )
         return (uniforms + tied).argmax(-1)
 
     def sampled_arms(self, state: State, playable: Tensor, seed: int) -> Tensor:
@@ -88,7 +90,7 @@ class TopTwoThompson(Thompson):
     def sampled_arms(self, state: State, playable: Tensor, seed: int) -> Tensor:
         chosen = super().sampled_arms(state, playable, seed)
         stream = seeds.generator(seeds.derive(seed, "challenge"), chosen.device)
-        uniforms = torch.rand(len(state), generator=stream, device=chosen.device)
+        uniforms = torch.rand(len(state), dtype=torch.float32, generator=stream, device=chosen.device)
         rows = ((uniforms >= self.beta) & (playable.sum(-1) > 1)).nonzero()[:, 0]
         for count in REDRAWS:
             if not len(rows):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..core import arguments, seeds
 from ..core.history import Step
+from ..core.internals import scrambled_sobol
 from ..core.objectives import Objective, check_objective
 from ..core.problem import Problem
 from ..episodes import HALT, MAX_STEPS, CommonRandomNumbers, play
@@ -107,7 +108,7 @@ class Trainer:
         """
         start = self.root.budget.new_tensor(starts)
         low, high = start.new_tensor(ranges).log().unbind(-1)
-        engine = torch.quasirandom.SobolEngine(len(ranges), scramble=True, seed=seeds.derive(seed))
+        engine = scrambled_sobol(len(ranges), seeds.derive(seed))
         spread = lambda count: engine.draw(count, dtype=torch.float64).to(start.device)
         candidates = torch.cat([start, (low + (high - low) * spread(ROUNDS[0][0] - len(start))).exp()])
         shares = sum(count * share for count, share in ROUNDS)

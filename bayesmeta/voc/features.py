@@ -161,7 +161,7 @@ def _shifts(part: Blocks, draws: int, seed: int) -> Tensor:
 def _ranks(blocks: int, draws: int) -> Tensor:
     """`[blocks, draws]`: which of `draws` equally likely slices of its law each block takes in each world."""
     engine = torch.quasirandom.SobolEngine(min(blocks, 20_000), scramble=True, seed=0)
-    return engine.draw(draws).T.argsort().argsort()[torch.arange(blocks) % 20_000]
+    return engine.draw(draws, dtype=torch.float32).T.argsort().argsort()[torch.arange(blocks) % 20_000]
 
 
 @lru_cache(4)

@@ -129,7 +129,7 @@ def _on_grid(gaps: Tensor, sds: Tensor, worth: Tensor, charges: Tensor, runs: Te
     points, basis, damping = _cosines(gaps.device)
     stages = torch.arange(1, min(STAGES, int(runs.max())) + 1, device=gaps.device)
     # Every count up to STAGES is a chance to stop; longer series are thinned geometrically.
-    counts = (runs[:, None] ** ((stages - 1) / (STAGES - 1))).round().maximum(stages).minimum(runs[:, None])
+    counts = (runs[:, None] ** ((stages - 1).float() / (STAGES - 1))).round().maximum(stages).minimum(runs[:, None])
     whole = (runs / (runs + worth))[:, None]
     variances = (counts / (counts + worth[:, None]) / whole).diff(prepend=whole * 0)
     # An outlook lists the kinks on one side of the present mean, and then those on the other.
