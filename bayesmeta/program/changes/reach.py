@@ -123,7 +123,7 @@ class Reach:
         return None
 
     def _follow(self, value: Any, path: Path, name: str) -> None:
-        (kind, key), rest = path[0] if path else (None, None), path[1:]
+        (kind, key), rest = path[0] if path else ("whole", ""), path[1:]
         if kind == "attribute" and self._attribute(value, key, rest, f"{name}.{key}"):
             return
         if kind == "item" and type(value) is dict and isinstance(key, str | int):
@@ -265,7 +265,7 @@ class Reach:
         elif state := next((read for kind, read in _GENERATORS.items() if isinstance(value, kind)), None):
             self.draws |= not name.endswith("_random_state")  # which each of SciPy's distributions has
             self.unseeded |= isinstance(value, random.SystemRandom)
-            if not any(value is shared for shared in (np.random.mtrand._rand, random._inst, torch.default_generator)):  # type: ignore[attr-defined]
+            if not any(value is shared for shared in (np.random.mtrand._rand, random._inst, torch.default_generator)):
                 self.generators[f"{name} ({id(value):#x})"] = functools.partial(state, value)
         elif value is pyro.get_param_store():
             self._parameters()
