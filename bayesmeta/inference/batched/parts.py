@@ -185,7 +185,7 @@ class Blocks:
         gaps, scores = self.stakes.contest(means, blocks)
         if (counts := self.family.counts(state, terms)) is not None:
             slopes = scores[:, :, 0] * counts.step
-            return self._over_counts(counts, *torch.broadcast_tensors(gaps, slopes), tails)
+            return self._over_counts(counts, gaps.expand_as(slopes), slopes, tails)
         shift, probs = self.family.shifts(state, terms)
         moves = shift @ scores if scores.shape[-1] > 1 else (shift * scores.mT).sum(-1, keepdim=True)
         return (probs * beyond(moves, gaps[:, :, None]).amax(-1)).sum(-1)
