@@ -105,7 +105,7 @@ def _hull(laws: list[Any]) -> Any:
     supports = [constraints.integer_interval(0, 1) if each is constraints.boolean else each for each in supports]
 
     def end(name: str, extreme: Any) -> Any:
-        ends = [getattr(each, name, None) for each in supports]
+        ends: list[Any] = [getattr(each, name, None) for each in supports]
         if any(each is None for each in ends):
             return None
         if not any(isinstance(each, torch.Tensor) for each in ends):
@@ -380,5 +380,6 @@ def _rule(kind: type) -> Callable[[Any, Any], Any] | None:
 
 def restated(law: Any, within: Any = None) -> Any:
     """`law`, or one that draws the same values and can be relied on. It may be a part `within` another."""
-    rule = _rule(type(law))
+    kind: Any = type(law)
+    rule = _rule(kind)
     return law if rule is None else rule(law, within)
