@@ -42,6 +42,25 @@ def test_values_policy_and_study_agree_seed_for_seed(case, pending):
         assert Dynamic(**options)(belief, left, seed=own) == values.best == study.ask()
 
 
+def test_a_proof_ends_the_wait_for_every_caller():
+    prior = lambda: pyro.sample("bits", dist.Bernoulli(torch.full((2,), 0.5)).to_event(1))
+    problem = bm.Problem(prior, lambda bits, n: bits[n], range(2), loss=bm.ZeroOne(lambda bits: bits[0]))
+    assert Dynamic()(bm.infer(problem, [(0, 1)]).awaiting([1]), bm.Certificate()) is bm.STOP
+
+
+@pytest.mark.parametrize("level", ["quick", "full"])
+def test_a_step_that_unlocks_a_decision_is_run(level):
+    arms = heavy_tailed()
+    decisions = lambda history: ["none", *sorted(set(history.computations))]
+    loss = lambda means, decision: 0.0 if decision == "none" else -means[decision]
+    problem = bm.Problem(arms.prior, arms.observe, [0], decisions=decisions, loss=loss)
+    for seed in range(6):
+        belief = bm.infer(problem, seed=seed, **PARTICLES)
+        assert (
+            Dynamic(effort=level, rollouts=32 if level == "full" else None)(belief, bm.Price(0.01, 1), seed=seed) == 0
+        )
+
+
 def telling():
     """Only arm 2 is worth a sample, and its result shows whether a second one is."""
     return normal_arms(torch.diag(torch.tensor([0.01, 0.01, 4.0])), cost={0: 1.0, 1: 1.0, 2: 1.25})

@@ -100,8 +100,7 @@ class Run:
             check_certifiable(root, self.objective)
             offered, cheapest = root.open.shape[1], root.mdp.cheapest
             steps = min(
-                self.objective.budget / cheapest if cheapest else math.inf,
-                200 if self.objective.price else 1e4,
+                self.objective.budget / cheapest if cheapest else math.inf, 200 if self.objective.price else 1e4
             )
             scale = 1 if root.ids.device.type == "cpu" else 16
             most = BANK_NUMBERS / (offered * (max(8, steps) if self.problem.repeat else 1))
@@ -153,12 +152,7 @@ class Run:
         def work(root: State) -> dict[str, np.ndarray]:
             optimum = self.solution.backups_from(root, self.objective) if self.solution else None
             environment = TrueEnvironment(
-                self.belief,
-                self.objective,
-                self._truth(block),
-                worlds,
-                optimum,
-                derive(self.seed, task.start),
+                self.belief, self.objective, self._truth(block), worlds, optimum, derive(self.seed, task.start)
             )
             return environment.run(root, self._policy(task.policy, root), self.max_steps)
 

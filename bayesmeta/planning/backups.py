@@ -177,9 +177,8 @@ class Backups:
             values = (own.amax(-1).maximum(piece.stops) for own, piece in zip(moves, layer.pieces, strict=True))
             found.append(torch.cat(list(values), 1))
         width = max(own.shape[-1] for own in moves)
-        gains = (
-            own - (0 if self.certify else p.stops[:, None]) for own, p in zip(moves, layers[0].pieces, strict=True)
-        )
+        firsts = zip(moves, layers[0].pieces, strict=True)
+        gains = (own if self.certify else own - piece.stops[:, None] for own, piece in firsts)
         root = [torch.nn.functional.pad(own, (0, width - own.shape[-1]), value=-torch.inf) for own in gains]
         return [torch.cat(root, 1), *found[:0:-1]]
 

@@ -87,7 +87,8 @@ class Planning:
             check_certifiable(root, objective)
             if belief.pending:
                 return values_with_pending(root, belief.pending, costs, objective, planned, effort, drawn)
-            self._last = plan = planned(Fantasies.of(root), effort)
+            plan = planned(Fantasies.of(root), effort)
+            self._last = plan if plan.resumable else self._last
             return report(plan)
 
         if not belief.pending:

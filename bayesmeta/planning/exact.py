@@ -78,6 +78,7 @@ class Exact(Plan):
     fantasies: Fantasies
     lower: Tensor
     upper: Tensor
+    resumable = True
 
     def appraisal(self) -> Appraisal:
         slots = best_slots(self.fantasies.states, self.backups.objective, self.lower)
@@ -101,11 +102,13 @@ class Exact(Plan):
         except Unstructured as reason:
             return Declined(f"There is no exact solution at this history ({reason}).")
 
-    def resumed(self, belief: Belief, objective: Objective, effort: Effort) -> "Exact | None":
+    def serves(self, belief: Belief, objective: Objective) -> bool:
+        """Whether its values carry over to this belief and objective."""
         mdp = self.fantasies.states.mdp
         alike = belief.program is mdp.program and objective.same_but_for_budget(self.backups.objective)
-        if not alike or belief.method != "exact" or belief.history[: len(mdp.root.history)] != mdp.root.history:
-            return None
-        found = self.at(belief.history, objective.budget, effort)
+        return alike and belief.method == "exact" and belief.history[: len(mdp.root.history)] == mdp.root.history
+
+    def resumed(self, belief: Belief, objective: Objective, effort: Effort) -> "Exact | None":
+        found = self.at(belief.history, objective.budget, effort) if self.serves(belief, objective) else None
         # Where a solution was cut off depends on what was solved before it.
         return found if isinstance(found, Exact) and found.lower.equal(found.upper) else None

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.actions import WAIT
+from ..core.actions import STOP, WAIT
 from ..core.estimates import TIE_TOLERANCE, TIED_WITHIN, Values
 from ..core.history import Label
 from ..core.objectives import Objective
@@ -39,7 +39,9 @@ def values_with_pending(
     effort: Effort,
     seed: int,
 ) -> Values:
-    """Dynamic VOC by the plans that `planned` makes. `best` is a computation or `WAIT`."""
+    """Dynamic VOC by the plans that `planned` makes. `best` is a computation or `WAIT`, short of a proof."""
+    if objective.needs_proof and root.certified()[0]:
+        return Values({}, "dynamic VOC", costs, objective, STOP)
     fantasies = fantasise(root, pending, seed)
     states, offered = fantasies.states, _safe(fantasies, list(costs))
     if not offered:

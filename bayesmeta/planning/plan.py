@@ -54,6 +54,7 @@ class Plan(Policy):
     """Values at the states that it was made for. As a policy, it plays on from them in `evaluate`."""
 
     fantasies: Fantasies
+    resumable = False  # whether it is worth keeping for `resumed`
 
     @abstractmethod
     def appraisal(self) -> Appraisal:

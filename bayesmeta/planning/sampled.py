@@ -107,6 +107,7 @@ class Sampled(Plan):
         else:
             prospects = (rates * state.actions.costs).nan_to_num(0).amax(-1) * lengths
             racing = (prospects >= self.trifle) & (rollouts >= ROLLOUTS_PER_STEP * lengths)
+            racing |= idle & (not state.fixed_decisions)  # no rate sees the worth of a decision not yet unlocked
         doubtful = (racing | (not state.mdp.static) | (idle & may_have_macros(state))) & state.open.any(-1)
         if not objective.needs_proof and doubtful.any():
             hopeless = doubtful & (state.headroom() <= objective.price * state.mdp.cheapest)

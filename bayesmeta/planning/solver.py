@@ -18,7 +18,6 @@ from ..inference.belief import Belief, checked, infer
 from ..policy import Policy
 from .backups import Backups
 from .certificates import check_certifiable
-from .effort import SOLVING
 from .exact import Exact, best_slots, optimal_values, refusal, solved
 from .fantasies import Fantasies
 from .plan import Declined
@@ -131,8 +130,9 @@ class Optimal(Policy):
 
     def _chosen(self, belief: Belief, objective: Objective, seed: int | None) -> Any:
         check_objective(objective)
-        if belief.pending or (plan := self._solution._root.resumed(belief, objective, SOLVING)) is None:
+        if belief.pending or not self._solution._root.serves(belief, objective):
             return super().__call__(belief, objective, seed=seed)
+        plan = _required(self._solution._root.at(belief.history, objective.budget))
         return best(plan.fantasies.states, objective, plan.choices())
 
 

@@ -80,7 +80,7 @@ def tuned(root: State, objective: Objective, effort: Effort, seed: int) -> tuple
             weights.setdefault(number, []).append(weight)
         share, largest = STAGES[stage]
         size = min(largest, group_size(share * work / len(weights), 1, pilot.steps * (1.5 if priced else 1), root))
-        gains = []
+        gains: list[Tensor] = []
         for number, own in weights.items():
             if size < 4 or spent > work or effort.expired:  # a low cost weight may run far longer than the pilot
                 return None
