@@ -105,6 +105,27 @@ def test_a_parameter_on_a_rare_branch(initial):
     assert pyro.param("w").dtype == torch.float32 and pyro.param("w") == 0.3
 
 
+@pytest.mark.parametrize("state", [param, pyro_module, registered_module])
+@pytest.mark.parametrize("place", ["prior", "kernel"])
+def test_training_other_parameters_does_not_outdate_a_belief(state, place):
+    (use, _), other = state(), pyro.param("other", torch.ones(()))
+    shift = lambda here: use() if here == place else 0.0
+    belief = bm.infer(
+        go_or_not(
+            lambda: pyro.sample("x", dist.Normal(shift("prior"), 1.0)), lambda x, c: noisy(x + shift("kernel"), c)
+        )
+    )
+    before = voc(belief)
+    other.data += 1
+    pyro.param("new", torch.ones(()))
+    assert voc(belief) == before
+    store = pyro.get_param_store()
+    for name in set(store) - {"other", "new"}:
+        store[name] = store[name].detach() + 1
+    with pytest.raises(bm.ModelError, match="has changed"):
+        voc(belief)
+
+
 def fitted():
     spread = lambda: pyro.param("spread", torch.tensor(1.0), constraints.positive)
     noise = lambda: pyro.param("noise", torch.tensor(1.0))

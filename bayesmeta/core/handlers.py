@@ -65,8 +65,8 @@ class _Validation:
         return _shared() and getattr(Distribution, internals.VALIDATION)
 
 
-def divert(shared: Any) -> None:
-    """Let `own_state` replace the attributes of one of Pyro's shared objects, for one thread."""
+def divert(shared: Any, **members: Any) -> None:
+    """Let `own_state` replace the attributes of one of Pyro's shared objects, for one thread; and add `members`."""
     kind, key, common = type(shared), id(shared), vars(shared)
 
     def attribute(name: str) -> property:
@@ -75,7 +75,7 @@ def divert(shared: Any) -> None:
             lambda _, value: _thread.states.get(key, common).__setitem__(name, value),
         )
 
-    members: dict[str, Any] = {name: attribute(name) for name in common}
+    members |= {name: attribute(name) for name in common}
     members["__reduce_ex__"] = lambda *_: (kind, (), _thread.states.get(key, common))
     shared.__class__ = type(kind.__name__, (kind,), members)
 

@@ -1,6 +1,7 @@
 """Carries `pyro.param` values to another process, where they are seen without entering its param store."""
 
 import io
+import threading
 import weakref
 from collections import ChainMap
 from collections.abc import Callable
@@ -15,7 +16,20 @@ from pyro.params.param_store import ParamStoreDict
 from . import internals
 from .handlers import divert, own_state
 
-divert(pyro.get_param_store())
+
+class _Readers(threading.local):
+    def __init__(self) -> None:
+        self.open: list[set[str]] = []  # each gets the name of every parameter that this thread reads
+
+
+def _read(store: ParamStoreDict, name: str) -> torch.Tensor:
+    for names in readers.open:
+        names.add(name)
+    return ParamStoreDict.__getitem__(store, name)
+
+
+readers = _Readers()
+divert(pyro.get_param_store(), __getitem__=_read)
 
 
 class _Dropped(weakref.ref[torch.Tensor]):

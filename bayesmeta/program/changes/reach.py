@@ -8,7 +8,7 @@ import random
 import re
 import sys
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from contextlib import suppress
 from importlib.util import resolve_name
 from pathlib import PurePath
@@ -63,12 +63,12 @@ class Reach:
         unseeded: Whether they may draw from a generator that the operating system seeds, which leaves no trace.
     """
 
-    def __init__(self, functions: Mapping[str, Any], numbers: bool = True) -> None:
+    def __init__(self, functions: Mapping[str, Any], numbers: bool = True, params: Container[str] = ()) -> None:
         self.places: dict[tuple[int, Hashable], Place] = {}
         self.content: list[Any] = []
         self.generators: dict[str, Callable[[], Any]] = {}
         self.opaque = self.writes = self.draws = self.reseeds = self.unseeded = False
-        self._numbers = numbers
+        self._numbers, self._params = numbers, params
         self._seen: dict[Hashable, tuple[int, Any]] = {}
         self._texts: dict[str, None] = {}
         self._is_own = ownership(functions.values())
@@ -239,12 +239,14 @@ class Reach:
         self.opaque |= bool(OUTSIDE.fullmatch(name))
         self.draws |= bool(DRAWING.fullmatch(name))
 
-    def _parameters(self, prefix: str = "") -> None:
+    def _parameters(self, prefix: str = "", *, whole: bool = False) -> None:
+        """Watch those whose names start with `prefix`; without one, those that have been read, or the `whole` store."""
         store = pyro.get_param_store()
         values = lambda: internals.tables_of(store)["_params"]
-        names = lambda: [key for key in list(values()) if key.startswith(prefix)]
+        wanted = self._params.__contains__ if not (prefix or whole) else lambda key: key.startswith(prefix)
+        names = lambda: list(filter(wanted, list(values())))
         self.writes = True  # the first use makes it
-        for key in self._place(Members(store, (Members, "names", prefix), "pyro.param", names)):
+        for key in self._place(Members(store, (Members, "names", prefix, whole), "pyro.param", names)):
             name, read = f"pyro.param({key!r})", functools.partial(lambda key: values().get(key), key)
             self._add(self._place(Place(store, key, name, read)), name)
 
@@ -268,7 +270,7 @@ class Reach:
             if not any(value is shared for shared in (np.random.mtrand._rand, random._inst, torch.default_generator)):
                 self.generators[f"{name} ({id(value):#x})"] = functools.partial(state, value)
         elif value is pyro.get_param_store():
-            self._parameters()
+            self._parameters(whole=True)
         elif isinstance(value, np.generic | PurePath):
             self.opaque |= isinstance(value, PurePath)
             self._add(os.fspath(value) if isinstance(value, PurePath) else value.tobytes(), name)
@@ -312,7 +314,7 @@ class Reach:
         self.opaque |= not is_pure(module)
         self._named(getattr(thing, "__name__", ""))
         if module.startswith("pyro") and thing.__name__ in _PARAMETERS:
-            self._parameters()
+            self._parameters(whole=thing is pyro.get_param_store)
 
     def _instance(self, value: Any, name: str) -> None:
         kind = type(value)

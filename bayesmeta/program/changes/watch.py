@@ -14,6 +14,7 @@ import torch
 
 from ...core.handlers import LOCK
 from ...core.history import History, Label
+from ...core.params import readers
 from ...core.problem import ARGUMENTS, Problem
 from ..promotion import distrust_constants
 from ..runner import Program
@@ -41,18 +42,24 @@ class Watch:
         self._digests: dict[Part, bytes] = {}
         self._sample: list[Part] = []
         self._spoiled = False
+        self._params: set[str] = set()  # those it has read; another thread may be training the rest
         distrust_constants()
         self._adopt(self._walk())
         self._states = states(self._reach)
         problem._stateless = not (self._reach.writes or self._reach.opaque)
-        self.program = Program(problem, device)
-        if self._reach.writes or self._reach.opaque or self._reach.draws:
-            self._record()
-            self._settle()
+        readers.open.append(self._params)
+        try:
+            self.program = Program(problem, device)
+            if self._reach.writes or self._reach.opaque or self._reach.draws:
+                self._record()
+                self._settle()
+        finally:
+            readers.open.pop()
 
     def _walk(self) -> Reach:
         given = {name: getattr(self._problem, name) for name in ARGUMENTS}
-        return Reach({name: value for name, value in given.items() if not isinstance(value, tuple)})
+        roots = {name: value for name, value in given.items() if not isinstance(value, tuple)}
+        return Reach(roots, params=self._params)
 
     def _adopt(self, reach: Reach) -> None:
         self._reach, places = reach, reach.places.values()
@@ -146,6 +153,7 @@ class Watch:
         if self._reach.generators and not self.callers:
             self._states = states(self._reach)
         self.callers.add(threading.get_ident())
+        readers.open.append(self._params)
 
     def end(self) -> None:
         """Refuse a model that has drawn from a generator of its own, and learn where it keeps notes."""
@@ -154,6 +162,7 @@ class Watch:
                 with LOCK:
                     self._settle()
         finally:
+            readers.open.pop()
             self.callers.discard(threading.get_ident())
 
     def _settle(self) -> None:
