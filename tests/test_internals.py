@@ -85,5 +85,5 @@ def test_param_store():
     store = pyro.get_param_store()
     with store.scope():
         pyro.param("w", torch.ones(()), dist.constraints.positive)
-        assert internals.stored_params() == {"w": (0, dist.constraints.positive)}
+        assert internals.stored_params(store) == {"w": (0, dist.constraints.positive)}
         assert internals.tables_of(store) == vars(store)

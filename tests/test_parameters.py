@@ -160,11 +160,12 @@ def test_pickled_problems_and_beliefs_bring_their_parameters_and_leave_none(work
 
 
 def test_a_pickle_keeps_its_parameters_and_a_copy_follows_the_store():
-    pyro.param("spread", torch.tensor(8.0), constraints.positive)
+    pyro.param("spread", torch.tensor(8.0))
     problem = fitted()
     pickled, copies = cloudpickle.dumps(problem), (copy.copy(problem), copy.deepcopy(problem))
     pyro.get_param_store()["spread"] = torch.tensor(2.0)
-    again = pickle.loads(cloudpickle.dumps(pickle.loads(pickled)))
+    assert voc(used := pickle.loads(pickled)) == true_voc(8)
+    again = pickle.loads(cloudpickle.dumps(used))
     assert voc(again) == true_voc(8) and names_in_store() == ["spread"] and pyro.param("spread").item() == approx(2)
     assert [voc(twin) for twin in copies] == [true_voc(2)] * 2
 

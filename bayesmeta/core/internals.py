@@ -3,7 +3,6 @@
 import sys
 from typing import Any
 
-import pyro
 import torch
 from pyro.params.param_store import ParamStoreDict
 from pyro.poutine import runtime
@@ -86,9 +85,8 @@ def is_site(msg: Any) -> bool:
     return msg["type"] == "sample" and not isinstance(msg["fn"], _Subsample) and not msg["infer"].get("_deterministic")
 
 
-def stored_params() -> dict[str, tuple[torch.Tensor, Any]]:
+def stored_params(store: ParamStoreDict) -> dict[str, tuple[torch.Tensor, Any]]:
     """Each parameter's unconstrained value and constraint. The store's `get_state` would edit the tensors."""
-    store = pyro.get_param_store()
     values, constraints = dict(store._params), dict(store._constraints)
     return {name: (value, constraints[name]) for name, value in values.items() if name in constraints}
 

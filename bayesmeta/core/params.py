@@ -52,23 +52,24 @@ def pickled(value: Any) -> bytes:
 
 
 class Params:
-    """The parameters as they were when this was made, with their constraints. For use once it is unpickled."""
+    """A param store of its own, which starts with the parameters that this thread sees now."""
 
     def __init__(self) -> None:
-        self._saved = {}
-        for name, (value, constraint) in internals.stored_params().items():
-            self._saved[name] = value.detach().requires_grad_(value.requires_grad), constraint
+        found = internals.stored_params(pyro.get_param_store())
+        for value, _ in found.values():
             if hasattr(value, "unconstrained"):  # a module that is pickled along may hold this very tensor
                 vars(value)["unconstrained"] = _Dropped(value)
+        self.__setstate__((found,))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._saved, store = state["_saved"], ParamStoreDict()
-        values, constraints = ({name: pair[part] for name, pair in self._saved.items()} for part in range(2))
-        store.set_state({"params": values, "constraints": constraints})
-        self._tables = internals.tables_of(store)
+    def __getstate__(self) -> tuple[dict[str, tuple[torch.Tensor, Any]]]:
+        found = internals.stored_params(self._store).items()
+        return ({name: (value.detach().requires_grad_(value.requires_grad), rule) for name, (value, rule) in found},)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_saved": self._saved}
+    def __setstate__(self, state: tuple[dict[str, tuple[torch.Tensor, Any]]]) -> None:
+        self._store = ParamStoreDict()
+        values, constraints = ({name: pair[part] for name, pair in state[0].items()} for part in range(2))
+        self._store.set_state({"params": values, "constraints": constraints})
+        self._tables = internals.tables_of(self._store)
 
     def alone(self) -> AbstractContextManager[None]:
         """In this thread, the param store holds just these, and takes new ones in among them."""
