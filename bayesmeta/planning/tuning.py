@@ -71,22 +71,22 @@ def tuned(root: State, objective: Objective, effort: Effort, seed: int) -> tuple
         for weight in (policy.cost_weight, *(COST_WEIGHTS if priced and policy.guide != "blinkered" else ()))
     ]
 
-    spent = 0.0
+    spent, length = 0.0, pilot.steps
 
     def score(running: Tensor, stage: int, played: int) -> tuple[Tensor, int] | None:
-        nonlocal spent
+        nonlocal spent, length
         weights: dict[int, list[float]] = {}
         for number, weight in compress(candidates, running[0].tolist()):
             weights.setdefault(number, []).append(weight)
         share, largest = STAGES[stage]
-        size = min(largest, group_size(share * work / len(weights), 1, pilot.steps * (1.5 if priced else 1), root))
+        size = min(largest, group_size(share * work / len(weights), 1, length * (1.5 if priced else 1), root))
         gains: list[Tensor] = []
         for number, own in weights.items():
             if size < 4 or spent > work or effort.expired:  # a low cost weight may run far longer than the pilot
                 return None
             estimator = RolloutEstimator(objective, family[number], 4 * horizon)
             scores = estimator.run(root, no_macro, size, derive(seed, stage), effort, own)
-            gains, spent = [*gains, scores.gains[0]], spent + scores.work
+            gains, spent, length = [*gains, scores.gains[0]], spent + scores.work, max(length, scores.steps)
         return (torch.cat(gains), size) if scores.complete else None
 
     means = race(root.open.new_ones(1, len(candidates)), score, PRECISION).means[0]
