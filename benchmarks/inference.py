@@ -17,7 +17,7 @@ from scipy import special, stats
 from tqdm import trange
 
 import bayesmeta as bm
-from bayesmeta.voc import replicates
+from bayesmeta.inference import sampling
 from benchmarks.inference_cases import make_case
 from models import eight_models, suppliers, working_memory
 
@@ -236,9 +236,9 @@ def main():
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--nuts", type=int, default=2, help="runs of Pyro's NUTS")
     parser.add_argument("--cases", type=int, default=200)
-    parser.add_argument("--worlds", type=int, default=replicates.MAX_WORLDS, help="cap on each value's sample")
+    parser.add_argument("--worlds", type=int, default=sampling.MAX_WORLDS, help="cap on each value's sample")
     options = parser.parse_args()
-    replicates.MAX_WORLDS = options.worlds
+    sampling.MAX_WORLDS = options.worlds
     torch.set_num_threads(1)
     for name in options.parts or parts:
         parts[name](options)

@@ -125,6 +125,21 @@ def test_twin_coins(a, b):
     assert_exact(bm.evpi(belief), 1e-8 * half_mean_difference)
 
 
+def test_a_gain_far_out_in_a_short_counts_tail():
+    belief = bm.infer(lines_problem(dist.Gamma(4.0, 4.0), dist.Poisson, [0, -1e9], [0, 1e8]))
+    assert_exact(bm.myopic_voc(belief)[0], 1e8 * negative_binomial_excess(4, 1 / 4, 46)[0] / 5)
+
+
+def test_several_counts_of_one_rate():
+    kernel = lambda x: dist.Poisson(x * tensor([0.25, 0.75])).to_event(1)
+    belief = bm.infer(lines_problem(dist.Gamma(*tensor([1e-3, 1e-3])), kernel, [0, -1], [0, 1]))
+    assert_exact(bm.myopic_voc(belief)[0], negative_binomial_excess(1e-3, 1e3, 1)[0] / 1.001)
+    kernel = lambda p: dist.Binomial(tensor([120, 80]), torch.stack([p, 1 - p])).to_event(1)
+    belief = bm.infer(lines_problem(dist.Beta(*tensor([1e-3, 1e6])), kernel, [0, -1e-7], [0, 1]))
+    k, probs = beta_binomial(200, 1e-3, 1e6)
+    assert_exact(bm.myopic_voc(belief)[0], probs @ np.maximum((1e-3 + k) / (1e-3 + 1e6 + 200) - 1e-7, 0))
+
+
 def dirichlet_divergence(after, before):
     bend = lambda y, x: mp.loggamma(x) - mp.loggamma(y) - (x - y) * mp.digamma(y)
     return sum(map(bend, after, before)) - bend(sum(after), sum(before))
@@ -416,3 +431,16 @@ def test_a_reveal_in_any_unit(unit):
 
 def test_rounding_reveals_nothing():
     assert_exact(bm.myopic_voc(bm.infer(revealing(lambda level: 0.1 * level + 0.2 * level - 0.3 * level)))[0], 0)
+
+
+def test_a_rounded_reveal_in_small_units():
+    belief = bm.infer(revealing(lambda level: 1e-8 * (level + 700)), [(0, 704e-8 * (1 + 1e-7))])
+    assert belief.diagnostics["possible_worlds"] == 10
+
+
+def test_an_exact_gain_from_a_sampled_risk_is_no_exact_loss():
+    prior = lambda: pyro.sample("p", dist.Beta(torch.ones(3), 1.0).to_event(1))
+    observe = lambda p, c: pyro.sample("y", dist.Bernoulli(p[c]))
+    problem = bm.Problem(prior, observe, range(3), decisions=[0, 1], utility=lambda p, go: go * (p.sum() - 1.5))
+    loss = bm.solve(problem, bm.Budget(1)).q()[0]
+    assert not loss.exact and loss.value == approx(13 / 64 - 1 / 12, abs=4 * loss.stderr)

@@ -10,13 +10,13 @@ import torch
 from scipy import integrate, special, stats
 
 import bayesmeta as bm
-from bayesmeta.voc import replicates
+from bayesmeta.inference import sampling
 from models import eight_models, oil_wildcatter, working_memory
 
 
 @pytest.fixture(autouse=True)
 def less_effort(monkeypatch):
-    monkeypatch.setattr(replicates, "MAX_WORLDS", 2**15)
+    monkeypatch.setattr(sampling, "MAX_WORLDS", 2**15)
 
 
 def assert_close(found, truth, precision=0.03):

@@ -11,9 +11,9 @@ from scipy import special, stats
 
 import bayesmeta as bm
 from bayesmeta.inference.enumeration import EnumeratedPosterior
+from bayesmeta.inference.replicates import Replicated, Replicator
 from bayesmeta.inference.smc import fit_smc
 from bayesmeta.program.runner import Program
-from bayesmeta.voc.replicates import Replicated, Replicator
 
 
 def program_of(prior, observe, computations=range(200)):

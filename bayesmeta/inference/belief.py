@@ -25,14 +25,16 @@ from .batched.weighted import WeightedBeliefs
 from .conjugate import ConjugatePosterior
 from .enumeration import EnumeratedPosterior
 from .export import to_arviz
-from .population import Population, Posterior
-from .regret import expected_regret
-from .stakes import Stakes, best_value
+from .importance import sampler_for
+from .population import Population, Posterior, Sampler
+from .regret import exact_regret
+from .risk import sampled_risk
+from .sampling import Sampling
 
 MAX_PARTICLES = 2**22
 MAX_DRAWS = 10_000_000
 MAX_HISTORY = 1_000_000
-# Exact draws behind the decision and risk of a conjugate belief whose utility is not linear.
+# The draws behind a decision, where the particles at hand are too few or there are none.
 SUMMARY_DRAWS = 2**15
 
 Result = TypeVar("Result")
@@ -138,15 +140,12 @@ class Belief:
     @cached_property
     @_checked_summary
     def risk(self) -> float:
-        """R(H), the expected loss of the Bayes decision."""
-        if self.linear is not None and self.problem.loss is not None:
-            return -float(self.linear.means.max())
+        """R(H), the expected loss of the Bayes decision. Under a utility it is the value of `evpi`."""
+        if self.problem.loss is None:
+            return self.regret().value
         if self.linear is not None:
-            return self.regret(self._seed("risk")).value  # type: ignore[union-attr]
-        population = self._summary.beliefs.tables.population  # type: ignore[attr-defined]
-        stakes = Stakes.of(self.program, population.worlds, self.history)
-        table = stakes.table if self.problem.loss else stakes.table - stakes.table.amax(-1, keepdim=True)
-        return 0.0 - float(best_value(population.weights @ table, stakes.logarithmic))
+            return -float(self.linear.means.max())
+        return sampled_risk(self.sampling(self._settings.seed), regret=False).value
 
     @cached_property
     @_checked_summary
@@ -271,12 +270,26 @@ class Belief:
         """This belief in closed form, if it is conjugate and the utility is linear."""
         return next(self.closed_forms(), None)
 
-    def regret(self, seed: int) -> Estimate | None:
-        """The value of perfect information, if the closed form gives it."""
-        return None if self.linear is None else expected_regret(self.linear, seed)
+    def regret(self, seed: int | None = None, precision: float | None = None) -> Estimate:
+        """The value of perfect information. Without a `seed` it follows the belief's own."""
+        key = (self._settings.seed if seed is None else seed, precision)
+        if vars(self).get("_regret", (None,))[0] != key:
+            exact = None if self.linear is None else exact_regret(self.linear)
+            vars(self)["_regret"] = key, exact or sampled_risk(self.sampling(*key), regret=True)
+        return vars(self)["_regret"][1]
+
+    @cached_property
+    def _sampler(self) -> tuple[Sampler, bool]:
+        return sampler_for(self.program, self.posterior, self.history, self._seed("rare"))
+
+    def sampling(self, seed: int, precision: float | None = None) -> Sampling:
+        """How to sample values that depend on the utilities, and so on rare worlds too."""
+        (sampler, bounded), linear = self._sampler, self.linear
+        leader = None if linear is None else int(linear.means.argmax())
+        return Sampling(self.program, sampler, self.history, seed, precision, bounded, leader)
 
     def _weighted(self, size: int | None) -> WeightedBeliefs:
-        population = self.posterior.population(size, self._seed("population"))
+        population = self._sampler[0].population(size, self._seed("population"))
         if isinstance(self.posterior, EnumeratedPosterior):
             possible = self.posterior.log_weights.isfinite().nonzero()[:, 0]
             weights = population.weights[possible].clamp_min(1e-150)
@@ -285,8 +298,11 @@ class Belief:
 
     @cached_property
     def _summary(self) -> State:
-        draws = SUMMARY_DRAWS if isinstance(self.posterior, ConjugatePosterior) else None
-        return State.stopped(self.program, self.linear or self._weighted(draws), self.history)
+        if self.linear is not None:
+            return State.stopped(self.program, self.linear, self.history)
+        more = isinstance(self.posterior, ConjugatePosterior) or self._sampler[0] is not self.posterior
+        draws = int(min(SUMMARY_DRAWS, self._sampler[0].affordable)) if more else None
+        return State.stopped(self.program, self._weighted(draws), self.history)
 
     def closed_forms(self) -> Iterator[ProductBeliefs]:
         """Fresh closed forms of this belief, the quickest first. A later one covers more kernels."""

@@ -1,8 +1,10 @@
 """The exact posterior of independent conjugate blocks and a linear-Gaussian part."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,10 +19,10 @@ from ..program.runner import Program
 from ..program.structure.finder import Structure
 from ..program.structure.readings import Kernel
 from ..program.worlds import Worlds
-from .families import Family, family_named
+from .families import Family, family_named, log_gammas
 from .gaussian import Gaussian
 from .particles import equally_weighted, island_size
-from .population import Population
+from .population import Density, Population
 
 DEFAULT_DRAWS = 4_096
 
@@ -41,6 +43,7 @@ class ConjugatePosterior:
     states: Mapping[str, Tensor]
     gaussian: Gaussian
     history: History = History()
+    affordable: float = math.inf
 
     @classmethod
     def from_prior(cls, program: Program, structure: Structure) -> "ConjugatePosterior":
@@ -114,25 +117,57 @@ class ConjugatePosterior:
 
     def features(self, count: int | None = None, seed: int = 0) -> Tensor:
         """`[count, F]` features of worlds drawn from the posterior; without a count, their mean `[1, F]`."""
-        rng = np.random.default_rng(derive(seed, "features"))
-        result = torch.zeros(count or 1, self.structure.features + 1, dtype=torch.float64)
+        if count:
+            return self._features_given(self._variates(count, seed))
+        means = {name: self.families[name].features(state)[None] for name, state in self.states.items()}
+        return self._laid_out(means | {"normal": self.gaussian.mean[None]})
+
+    def _laid_out(self, features: Mapping[str, Tensor]) -> Tensor:
+        result = torch.zeros(len(features["normal"]), self.structure.features + 1, dtype=torch.float64)
         for name, group in self.structure.groups.items():
-            if name == "normal":
-                values = self.gaussian.mean[None]
-                if count:
-                    noise = torch.from_numpy(rng.normal(size=(count, values.shape[1])))
-                    values = values + self.gaussian.root.deviations(noise)
-            elif count:
-                states = self.states[name].expand(count, -1, -1).numpy()
-                values = torch.from_numpy(self.families[name].sample(states, rng))
-            else:
-                values = self.families[name].features(self.states[name])[None]
-            result[:, torch.from_numpy(group.columns).flatten()] = values.flatten(1)
+            result[:, torch.from_numpy(group.columns).flatten()] = features[name].flatten(1)
         return result[:, :-1]  # padding was written to the extra column
+
+    @cached_property
+    def _shapes(self) -> dict[str, Tensor]:
+        names = (name for name in self.structure.groups if name != "normal")
+        return {name: self.families[name].gamma_shapes(self.states[name]) for name in names}
+
+    @cached_property
+    def _every_shape(self) -> Tensor:
+        return torch.cat([self.gaussian.mean[:0], *(own[own > 0] for own in self._shapes.values())])
+
+    def _variates(self, count: int | None, seed: int) -> Tensor:
+        """What worlds are functions of: independent standard Normals, and then the logs of independent Gammas."""
+        rng, count = np.random.default_rng(derive(seed, "features")), count or DEFAULT_DRAWS
+        logs = log_gammas(self._every_shape.expand(count, -1).numpy(), rng)
+        return torch.from_numpy(np.hstack([rng.normal(size=(count, len(self.gaussian.mean))), logs]))
+
+    def _features_given(self, variates: Tensor) -> Tensor:
+        gaussian = self.gaussian
+        normals, *logs = variates.split(
+            [len(gaussian.mean), *(int((own > 0).sum()) for own in self._shapes.values())], 1
+        )
+        features = {"normal": gaussian.mean + gaussian.root.deviations(normals) if len(gaussian.mean) else normals}
+        for (name, own), drawn in zip(self._shapes.items(), logs, strict=True):
+            padded = drawn.new_full((len(drawn), *own.shape), -torch.inf).masked_scatter(own > 0, drawn)
+            features[name] = self.families[name].features_given(self.states[name], padded)
+        return self._laid_out(features)
+
+    def densities(self) -> list[Density]:
+        def log_density(variates: Tensor) -> Tensor:
+            normals, logs = variates.tensor_split([len(self.gaussian.mean)], 1)
+            return (self._every_shape.to(logs) * logs - logs.exp()).sum(1) - normals.square().sum(1) / 2
+
+        draw = lambda count, seed: self._variates(count, seed).to(self.program.device)
+        return [Density(draw, log_density, lambda variates: self._worlds_with(self._features_given(variates.cpu())))]
 
     def worlds(self, count: int, seed: int) -> Worlds:
         """Independent draws of the world."""
-        features, sites = self.features(count, seed), {}
+        return self._worlds_with(self.features(count, seed))
+
+    def _worlds_with(self, features: Tensor) -> Worlds:
+        sites = {}
         for site in self.structure.sites:
             if site.family == "normal":
                 offset, moves = self.structure.gaussian_maps[site.name]
@@ -141,7 +176,7 @@ class ConjugatePosterior:
             else:
                 values = site.values(features[:, site.start : site.stop])
             sites[site.name] = values.to(self.program.device)
-        return self.program.replay(sites, count)
+        return self.program.replay(sites, len(features))
 
     def population(self, size: int | None, seed: int) -> Population:
         return equally_weighted(self.worlds(island_size(size or DEFAULT_DRAWS), seed), self.program.device)

@@ -20,7 +20,7 @@ from ..program.sandbox import sandbox
 from .mixture import noise
 from .moves import whitening
 from .particles import ParticlePosterior, equally_weighted, island_size
-from .population import ISLANDS, Population, Posterior
+from .population import ISLANDS, Density, Population, Posterior
 from .smc import LEAST_PARTICLES, PARTICLES, tempered
 from .target import Target
 
@@ -126,6 +126,7 @@ class VariationalPosterior:
     seed: int
     diagnostics: Mapping[str, Any]
     method: str = "svi"
+    affordable: float = math.inf
 
     def conditioned(self, history: History, seed: int) -> Posterior:
         return fit_svi(self.target.program, history, self.particles, seed)
@@ -137,9 +138,14 @@ class VariationalPosterior:
     def population(self, size: int | None, seed: int) -> Population:
         if size is None:
             return self._at_hand
-        device, size = self.mean.device, island_size(size)
-        free = self.mean + noise(self.mean, generator(seed, device), size, len(self.mean)) @ self.factor.T
-        return equally_weighted(self.target.worlds(free, free.new_zeros(size, 0), self.centred), device)
+        (density,) = self.densities()
+        return equally_weighted(density.worlds(density.draw(island_size(size), seed)), self.mean.device)
+
+    def densities(self) -> list[Density]:
+        mean = self.mean
+        draw = lambda size, seed: noise(mean, generator(seed, mean.device), size or PARTICLES, len(mean))
+        worlds = lambda white: self.target.worlds(mean + white @ self.factor.T, white[:, :0], self.centred)
+        return [Density(draw, lambda white: -white.square().sum(1) / 2, worlds)]
 
 
 def fit_svi(program: Program, history: History, particles: int | None, seed: int) -> Posterior:

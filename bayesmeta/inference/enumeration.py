@@ -11,7 +11,7 @@ from ..core.history import History
 from ..program.runner import Program
 from ..program.worlds import Worlds
 from .observations import Observations, grouped, impossible
-from .population import Population
+from .population import Density, Population
 
 MAX_SCORES = 2**23
 
@@ -24,6 +24,7 @@ class EnumeratedPosterior:
     worlds: Worlds
     log_weights: torch.Tensor
     history: History = History()
+    affordable: float = math.inf
 
     @classmethod
     def from_prior(cls, program: Program, limit: int) -> "EnumeratedPosterior | None":
@@ -78,3 +79,7 @@ class EnumeratedPosterior:
     def population(self, size: int | None = None, seed: int = 0) -> Population:
         """All the prior's worlds, in order, whatever `size` is."""
         return Population(self.worlds, self.log_weights.exp(), 1, exact=True)
+
+    def densities(self) -> list[Density]:
+        """None are needed, as the rare worlds are listed with the rest."""
+        return []

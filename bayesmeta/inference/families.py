@@ -107,6 +107,20 @@ class Family(ABC):
     def sample(self, state: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Features `[..., K]` drawn from each state."""
 
+    def gamma_shapes(self, state: Tensor) -> Tensor:
+        """The shapes `[..., G]` of the standard Gamma variates that a draw is made from; 0 for padding."""
+        return state
+
+    def features_given(self, state: Tensor, logs: Tensor) -> Tensor:
+        """The features `[..., K]` of the draw that is made from the `logs` of those variates."""
+        return logs.softmax(-1)
+
+
+def log_gammas(shapes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """The logs of standard Gamma variates, which unlike the variates don't underflow at small shapes."""
+    with np.errstate(divide="ignore"):
+        return np.log(rng.gamma(shapes + 1)) - rng.exponential(size=shapes.shape) / shapes
+
 
 def quantile_index(probs: Tensor, uniform: Tensor) -> Tensor:
     """The index at quantile `uniform` in (0, 1) of each row of weights; never one of weight zero."""
@@ -192,6 +206,9 @@ class BetaFamily(Family):
     def sample(self, state: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return rng.beta(state[..., :1], state[..., 1:])
 
+    def features_given(self, state: Tensor, logs: Tensor) -> Tensor:
+        return logs.softmax(-1)[..., :1]
+
 
 class GammaFamily(Family):
     name = "gamma"
@@ -227,6 +244,12 @@ class GammaFamily(Family):
 
     def sample(self, state: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         return rng.gamma(state[..., :1], 1 / state[..., 1:])
+
+    def gamma_shapes(self, state: Tensor) -> Tensor:
+        return state[..., :1]
+
+    def features_given(self, state: Tensor, logs: Tensor) -> Tensor:
+        return logs.exp() / state[..., 1:]
 
 
 class _Simplex(Family):
@@ -282,10 +305,7 @@ class DirichletFamily(_Simplex):
         return _draw_information(state)
 
     def sample(self, state: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        # In logs, because Gamma draws underflow to zero at small concentrations.
-        with np.errstate(divide="ignore"):
-            logs = np.log(rng.gamma(state + 1)) - rng.exponential(size=state.shape) / state
-        return torch.from_numpy(logs).softmax(-1).numpy()
+        return torch.from_numpy(log_gammas(state, rng)).softmax(-1).numpy()
 
 
 class FiniteFamily(_Simplex):
@@ -352,6 +372,13 @@ class FiniteFamily(_Simplex):
     def sample(self, state: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         chosen = (state + rng.gumbel(size=state.shape)).argmax(-1)
         return (chosen[..., None] == np.arange(self.width)).astype(np.float64)
+
+    def gamma_shapes(self, state: Tensor) -> Tensor:
+        return self.possible(state).double()
+
+    def features_given(self, state: Tensor, logs: Tensor) -> Tensor:
+        chosen = (state - logs).nan_to_num(-torch.inf).argmax(-1)  # the Gumbel-max trick
+        return torch.nn.functional.one_hot(chosen, self.width).double()
 
 
 class NormalFamily(Family):

@@ -171,7 +171,7 @@ class Mover:
 
     def switched(self, cloud: Cloud) -> Cloud:
         """The same particles in the other coordinate system, if the two differ by more than scale."""
-        if not self.target.free or _correlations(cloud.free, cloud.other, 1.0).min() > 1 - 1e-9:
+        if not systems_differ(cloud):
             return cloud
         # Centred coordinates lose a particle whose scale has shrunk below the rounding of its location.
         other = self.target.evaluate(cloud.other, cloud.whole, not cloud.centred, self.beta)
@@ -196,6 +196,11 @@ class Mover:
                 break
         self.tuning.sweeps = len(history)
         return cloud
+
+
+def systems_differ(cloud: Cloud) -> bool:
+    """Whether the centred and non-centred coordinates differ by more than scale."""
+    return bool((_correlations(cloud.free, cloud.other, 1.0) <= 1 - 1e-9).any())
 
 
 def _deviations(points: torch.Tensor) -> torch.Tensor:

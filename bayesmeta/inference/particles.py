@@ -11,8 +11,8 @@ import torch
 from ..core.history import History
 from ..core.seeds import derive
 from ..program.worlds import Worlds
-from .moves import Mover, Tuning
-from .population import ISLANDS, Population
+from .moves import Mover, Tuning, systems_differ
+from .population import ISLANDS, Density, Population
 from .target import Cloud, Target
 
 # What growing a sample may cost, in the units of `Target.cost`.
@@ -31,6 +31,11 @@ def island_size(particles: int) -> int:
     return ISLANDS * math.ceil(particles / ISLANDS)
 
 
+def thinned(rows: torch.Tensor, count: int) -> torch.Tensor:
+    """`count` of `rows`, evenly spaced along the last dimension."""
+    return rows[..., torch.arange(count, device=rows.device) * rows.shape[-1] // count]
+
+
 def effective_size(cloud: Cloud) -> float:
     """The least effective sample size over all coordinates, from how much the islands' means disagree.
 
@@ -42,6 +47,25 @@ def effective_size(cloud: Cloud) -> float:
         return float(len(cloud))
     between = columns.unflatten(0, (ISLANDS, -1)).mean(1).var(0)
     return min(float(len(cloud)), float((ISLANDS * columns.var(0) / between).min()))
+
+
+def densities_of(target: Target, draw: Callable[[int | None, int], Cloud]) -> list[Density]:
+    """The density of `target` in each system of coordinates that differs, given a source of its particles."""
+
+    def density(centred: bool) -> Density:
+        def points(size: int | None, seed: int) -> torch.Tensor:
+            cloud = at_hand if size is None else draw(size, seed)
+            return torch.cat([cloud.free if cloud.centred == centred else cloud.other, cloud.whole], 1)
+
+        def log_density(points: torch.Tensor) -> torch.Tensor:
+            cloud = target.evaluate(points[:, :free], points[:, free:], centred)
+            return cloud.density(1.0).masked_fill(cloud.violating, -math.inf)
+
+        worlds = lambda points: target.worlds(points[:, :free], points[:, free:], centred)
+        return Density(points, log_density, worlds, target.ranges)
+
+    at_hand, free = draw(None, 0), target.free
+    return [density(False), density(True)] if target.history and systems_differ(at_hand) else [density(False)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,22 +94,29 @@ class ParticlePosterior:
         return self if len(history) == len(self.target.history) else self.refit(self, history, seed)
 
     def population(self, size: int | None, seed: int) -> Population:
-        """More worlds than are at hand come from running each particle on as a Markov chain."""
+        cloud = self.drawn(size, seed)
+        worlds = self.worlds if cloud is self.cloud else self.target.worlds(cloud.free, cloud.whole, cloud.centred)
+        return equally_weighted(worlds, self.target.program.device)
+
+    def densities(self) -> list[Density]:
+        return densities_of(self.target, self.drawn)
+
+    def drawn(self, size: int | None, seed: int) -> Cloud:
+        """About `size` particles. More than are at hand come from running each one on as a Markov chain."""
         device, held = self.target.program.device, len(self.cloud)
         if size is None or size == held:
-            return equally_weighted(self.worlds, device)
+            return self.cloud
         positions = torch.arange(held, device=device).view(ISLANDS, -1)
         if size < held:
-            thinned = torch.linspace(0, held // ISLANDS - 1, island_size(size) // ISLANDS, device=device).long()
-            return equally_weighted(self.worlds.take(positions[:, thinned].flatten()), device)
+            return self.cloud.take(thinned(positions, island_size(size) // ISLANDS).flatten())
         mover = Mover(self.target, self.tuning.copy(), derive(seed, "growth"), settled=True)
-        hard, frees, wholes = self.tuning.hard, [], []
+        hard, states = self.tuning.hard, []
         # A call costs more than a few thousand particles do, so each may start several chains.
         copies = 1 if hard else max(1, min(WIDEST // held, size // (6 * held)))
         cloud = replace(self.cloud, slope=None).take(positions.repeat(1, copies).flatten())
         for sweep in range(round(size / len(cloud))):
             cloud = mover.sweep(mover.switched(cloud) if hard else cloud, thorough=hard and sweep % 2 == 1)
-            frees.append((cloud.other if cloud.centred else cloud.free).unflatten(0, (ISLANDS, -1)))
-            wholes.append(cloud.whole.unflatten(0, (ISLANDS, -1)))
-        free, whole = (torch.cat(parts, 1).flatten(0, 1) for parts in (frees, wholes))
-        return equally_weighted(self.target.worlds(free, whole, False), device)
+            free, other = (cloud.other, cloud.free) if cloud.centred else (cloud.free, cloud.other)
+            states.append(replace(cloud, free=free, other=other, slope=None, centred=False))
+        order = torch.arange(len(states) * len(cloud), device=device).view(len(states), ISLANDS, -1).transpose(0, 1)
+        return states[0].joined(*states[1:]).take(order.flatten())

@@ -1,6 +1,6 @@
-"""The two things every kind of posterior shares: its interface, and weighted worlds drawn from it."""
+"""What every kind of posterior shares: its interface, weighted worlds drawn from it, and its density."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -22,15 +22,48 @@ class Population:
         islands: The worlds form this many contiguous, equally long, statistically independent groups, whose
             spread measures Monte Carlo error. 1 when `exact`.
         exact: The worlds are every possible one, with their exact probabilities.
+        focus: `[N]`, summing to 1: how much each world matters to the value being measured, if not as `weights`.
     """
 
     worlds: Worlds
     weights: torch.Tensor
     islands: int
     exact: bool = False
+    focus: torch.Tensor | None = None
+
+    @property
+    def attention(self) -> torch.Tensor:
+        """Weights for choosing the worlds whose outcomes are looked at."""
+        return self.weights if self.focus is None else (self.weights + self.focus) / 2
 
 
-class Posterior(Protocol):
+@dataclass(frozen=True)
+class Density:
+    """A posterior over points `[N, d]`: real coordinates, and then whole ones within `ranges`.
+
+    Attributes:
+        draw: From a size (None for those at hand) and a seed, equally weighted points in island order.
+        log_density: Up to a constant, and -inf where a point is impossible.
+    """
+
+    draw: Callable[[int | None, int], torch.Tensor]
+    log_density: Callable[[torch.Tensor], torch.Tensor]
+    worlds: Callable[[torch.Tensor], Worlds]
+    ranges: Sequence[tuple[float, float]] = ()
+
+
+class Sampler(Protocol):
+    """A source of weighted worlds."""
+
+    @property
+    def affordable(self) -> float:
+        """About how many worlds can be had in a second or two."""
+
+    def population(self, size: int | None, seed: int) -> Population:
+        """Worlds for computing values: those at hand if `size` is None, otherwise about `size` of them."""
+
+
+class Posterior(Sampler, Protocol):
     """The law of the world given a history. Immutable."""
 
     @property
@@ -43,5 +76,5 @@ class Posterior(Protocol):
     def conditioned(self, history: History, seed: int) -> "Posterior":
         """The posterior at `history`, which extends this one's. Raises `HistoryError` naming a bad step."""
 
-    def population(self, size: int | None, seed: int) -> Population:
-        """Worlds for computing values: those at hand if `size` is None, otherwise about `size` of them."""
+    def densities(self) -> Sequence[Density]:
+        """Its density in each system of coordinates that it has one in, for finding rare worlds."""

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from ..core.estimates import Estimate
-from ..core.seeds import derive
 from .batched.correlated import Correlated
 from .batched.lines import ALIGNED, expected_maximum
 from .batched.parts import Blocks
@@ -15,26 +14,16 @@ from .batched.symmetry import Branch, nested
 from .overtaking import Arm, arms_regret
 
 MAX_ATOMS = 200_000
-SAMPLED_NUMBERS = 2**24
 Atoms = tuple[np.ndarray, np.ndarray]  # sorted values, and their probabilities
 
 
-def expected_regret(belief: ProductBeliefs, seed: int, effort: float = 1.0) -> Estimate:
-    """Exact for arms, for trees of finite rewards and along one Gaussian direction; sampled otherwise."""
+def exact_regret(belief: ProductBeliefs) -> Estimate | None:
+    """By sums or quadrature: for arms, for trees of finite rewards and along one Gaussian direction."""
     gaps = belief.means[0].max() - belief.means[0]
-    parts = belief.parts[:-1]
     for method in (_along_one_direction, _of_finite_tree, _of_arms):
-        if (value := method(parts, gaps.cpu().numpy())) is not None:
+        if (value := method(belief.parts[:-1], gaps.cpu().numpy())) is not None:
             return value if isinstance(value, Estimate) else Estimate(value, exact=True)
-    numbers = len(gaps) + sum(p.mean.shape[1] if isinstance(p, Correlated) else p.size for p in parts)
-    count = max(32, int(effort * min(2**18, SAMPLED_NUMBERS / numbers) / 32))
-    leader, means = int(gaps.argmin()), []
-    for batch in range(32):
-        deviations = belief.sample_utilities(count, derive(seed, batch))[0] - belief.means
-        regrets, control = (deviations - gaps).amax(-1), deviations[:, leader]
-        means.append([float(regrets.mean()), float((regrets - control).mean())])
-    best = min(np.array(means).T, key=np.std)  # the leader's own draw is a control variate, which may not help
-    return Estimate(max(0.0, float(best.mean())), float(best.std(ddof=1) / np.sqrt(len(best))))
+    return None
 
 
 def _along_one_direction(parts: Any, gaps: np.ndarray) -> float | None:
@@ -86,6 +75,8 @@ def _of_finite_tree(parts: Any, gaps: np.ndarray) -> float | None:
             *others, last = filter(None, children)
             values, probs, overtaking = _maximum(_greatest(others), last)
             regrets.append(overtaking * (leader in branch.decisions))
+        elif len(branch.decisions) == 1:
+            values, probs = -gaps[branch.decisions], np.ones(1)
         else:
             values, probs = -gaps[None, branch.decisions], np.ones(1)
             for block in branch.tangled:

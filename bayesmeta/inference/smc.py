@@ -1,5 +1,6 @@
 """Sequential Monte Carlo with adaptive tempering, on independent islands that run in one batch."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -7,17 +8,17 @@ from typing import Any
 
 import torch
 
-from ..core.errors import InferenceError, LimitError
+from ..core.errors import InferenceError, LimitError, ModelError
 from ..core.history import History
 from ..core.seeds import derive
 from ..program.runner import Program
 from ..program.worlds import Worlds
 from .moves import Tuning
 from .observations import grouped
-from .particles import ParticlePosterior, equally_weighted, island_size
-from .population import ISLANDS, Population, Posterior
+from .particles import ParticlePosterior, densities_of, equally_weighted, island_size
+from .population import ISLANDS, Density, Population, Posterior
 from .target import Cloud, Target
-from .tempering import anneal, initial_cloud, island_weights, kept_share, wanted_size
+from .tempering import anneal, initial_cloud, island_weights, kept_share, resampled, wanted_size
 
 PARTICLES, PARTICLES_IN_A_LOOP, LEAST_PARTICLES = 4096, 1024, 512
 MAX_ELEMENTS = 2**27
@@ -153,6 +154,16 @@ class Reweighted:
             return self._moved.population(size, seed)
         return Population(self.earlier.worlds, self._weights.flatten() / ISLANDS, ISLANDS)
 
+    def densities(self) -> list[Density]:
+        def draw(size: int | None, seed: int) -> Cloud:
+            cloud = self.earlier.cloud
+            if size is None:
+                return resampled(cloud, self._weights, self.seed)
+            return self._moved.drawn(size, seed)  # type: ignore[attr-defined]
+
+        old = self.earlier.target
+        return densities_of(Target(old.program, self.history, bins=old.bins), draw)
+
 
 @dataclass(frozen=True, eq=False)
 class PriorDraws:
@@ -162,6 +173,7 @@ class PriorDraws:
     particles: int | None
     seed: int
     method: str = "smc"
+    affordable: float = math.inf
 
     @cached_property
     def _worlds(self) -> Worlds:
@@ -180,3 +192,16 @@ class PriorDraws:
     def population(self, size: int | None, seed: int) -> Population:
         worlds = self._worlds if size is None else self.program.prior.sample(island_size(size), seed, ISLANDS)
         return equally_weighted(worlds, self.program.device)
+
+    def densities(self) -> list[Density]:
+        def draw(size: int | None, seed: int) -> Cloud:
+            size = island_size(size or (PARTICLES_IN_A_LOOP if self.program.prior.loops else PARTICLES))
+            free, whole = target.draw(size, derive(self.seed, "coordinates", seed))
+            return Cloud(free, free, whole, free.new_zeros(size), free.new_zeros(size), None, False)
+
+        try:
+            target = Target(self.program, History())
+            target.evaluate(*target.draw(2, 0), False, strict=1)
+        except (InferenceError, ModelError):  # a prior that can be drawn from need not have a density
+            return []
+        return densities_of(target, draw)

@@ -93,7 +93,7 @@ class _Tabulator:
     @cached_property
     def _draws(self) -> torch.Tensor:
         count = PREDICTIVE_DRAWS // (8 if self.program.loops_in(self.computation, self.history) else 1)
-        return self._simulate(systematic(self.population.weights, count, self.seed))
+        return self._simulate(systematic(self.population.attention, count, self.seed))
 
     def _scores(self, outcomes: torch.Tensor) -> torch.Tensor:
         worlds, rough = self.population.worlds, not self.population.exact
@@ -119,7 +119,7 @@ class _Tabulator:
             return None
         nodes, widths = self._with_atoms() if self._kernel.atoms else _rule(self._draws[:, 0], self.bins, self.seed)
         masses = self._scores(nodes[:, None]).T.exp().mul_(widths)
-        defect = float(self.population.weights @ (masses.sum(1) - 1).abs())
+        defect = float(self.population.attention @ (masses.sum(1) - 1).abs())
         return self._normalised(nodes[:, None], masses, widths, defect) if defect < RESOLVED else None
 
     def _with_atoms(self) -> tuple[torch.Tensor, torch.Tensor]:

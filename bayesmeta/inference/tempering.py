@@ -64,7 +64,7 @@ def _rise(cloud: Cloud, beta: float) -> float:
     return math.exp(low)
 
 
-def _resampled(cloud: Cloud, weights: torch.Tensor, seed: int) -> Cloud:
+def resampled(cloud: Cloud, weights: torch.Tensor, seed: int) -> Cloud:
     each = weights.shape[1]
     starts = each * torch.arange(ISLANDS, device=weights.device)[:, None]
     return cloud.take((systematic(weights, each, seed) + starts).flatten())
@@ -122,7 +122,7 @@ def anneal(target: Target, cloud: Cloud, tuning: Tuning, seed: int) -> tuple[Clo
             leap = max(2.0, leap / 4) if carried is None else 4 * leap
             if carried is not None:
                 (cloud, weights), following = carried, further
-        cloud, beta = _resampled(cloud, weights, derive(seed, stages)), following
+        cloud, beta = resampled(cloud, weights, derive(seed, stages)), following
         if beta < 1 and moves:
             cloud = mover.mix(cloud, beta, 0.6, 4 if violating.any() else 20)
     cloud = _without_violations(target, cloud, seed)

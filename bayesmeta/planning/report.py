@@ -13,10 +13,12 @@ from ..core.objectives import Objective
 from ..inference.batched.product import ProductBeliefs
 from ..inference.batched.state import State
 from ..inference.batched.weighted import WeightedBeliefs
-from ..inference.regret import expected_regret
+from ..inference.regret import exact_regret
 from ..policy import action
 from .plan import Appraisal
 from .race import GROUPS, error
+
+BOUNDING_NUMBERS = 2**16
 
 
 def best(state: State, objective: Objective, slots: Tensor) -> Any:
@@ -59,7 +61,12 @@ def _perfect_information(root: State, seed: int) -> float:
     """An upper bound on its value, with a margin for any sampling."""
     beliefs, bound = root.beliefs, float(root.headroom())
     if isinstance(beliefs, ProductBeliefs):
-        return min(bound, expected_regret(beliefs, seed, effort=1 / 32).upper)
+        if exact := exact_regret(beliefs):
+            return min(bound, exact.upper)
+        draws = beliefs.sample_utilities(max(1024, BOUNDING_NUMBERS // root.means.shape[1]), seed)[0]
+        regrets = draws.amax(1) - draws[:, root.leaders[0]]
+        # Draws that seldom find regret may have missed the worlds that hold most of it.
+        return min(bound, float(regrets.mean() + 3 * error(regrets))) if regrets.count_nonzero() > 100 else bound
     assert isinstance(beliefs, WeightedBeliefs)
     if beliefs.exact or math.isinf(bound):
         return bound

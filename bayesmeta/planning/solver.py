@@ -99,9 +99,13 @@ class Solution:
     def q(self, history: Iterable[Step] | None = None) -> Values:
         """Q: the expected loss of running each computation first and then acting optimally."""
         belief, plan = self._at(history)
-        voc, risk = self._voc(plan), 0.0 if self.objective.needs_proof else belief.risk
+        voc = self._voc(plan)
+        if self.objective.needs_proof or belief.problem.loss is not None:
+            risk = Estimate(0.0 if self.objective.needs_proof else belief.risk, exact=True)
+        else:
+            risk = belief.regret()  # it may be sampled, though the gains are exact
         gains = zip(voc, plan.lower[plan.fantasies.states.open].tolist(), strict=True)
-        losses = {computation: Estimate(risk - gain, exact=voc[computation].exact) for computation, gain in gains}
+        losses = {c: Estimate(risk.value - gain, risk.stderr, exact=risk.exact and voc[c].exact) for c, gain in gains}
         return Values(losses, "expected loss Q", voc.costs, voc.objective, voc.best)
 
     @property

@@ -1,5 +1,6 @@
 """Utilities, losses and targets over many worlds: the user's functions that may not draw."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..core.problem import Problem
 from ..core.rehearsal import Rehearsal
 from .batching import Guarded, Mapper
 from .changes.generators import no_own_draws
+from .margins import MAX_MARGINS, Margins
 from .prior import Prior
 from .rows import columns, distinct_rows, rounded
 from .sandbox import sandbox
@@ -37,8 +39,8 @@ class Functions:
                 self._checked.add(key)
             return self.mapper.map(key, who, guarded, (worlds.theta,), len(worlds), breadth)
 
-    def utilities(self, worlds: Worlds, decisions: Sequence[Label]) -> torch.Tensor:
-        """The utility, or minus the loss, of each decision in each world, `[N, D]`."""
+    def _stakes(self, decisions: Sequence[Label]) -> tuple[str, Callable[[Guarded], torch.Tensor]]:
+        """The name of the user's function, and its value for each decision in one world."""
         problem: Any = self.problem
         name = "utilities" if problem.utilities else "utility" if problem.utility else "loss"
         function = getattr(problem, name)
@@ -49,6 +51,40 @@ class Functions:
             values = [function(world.theta(), decision) for decision in decisions]
             return torch.stack([_numbers((name, d), value) for d, value in zip(decisions, values, strict=True)])
 
+        return name, body
+
+    def tried(self, worlds: Worlds, decisions: Sequence[Label]) -> torch.Tensor:
+        """`utilities` of all `decisions`, in worlds so rare that they may be undefined. Those get NaN."""
+        name, stakes = self._stakes(decisions)
+
+        def body(world: Guarded) -> torch.Tensor:
+            try:
+                return stakes(world)
+            except (ArithmeticError, IndexError, ValueError):  # under `vmap` the mapper sees this, and loops
+                return torch.full((len(decisions),), math.nan)
+
+        table = self._plain(name, f"the {name}", body, worlds, len(decisions))
+        return -table if name == "loss" else table
+
+    def margins(self, worlds: Worlds, decisions: Sequence[Label]) -> torch.Tensor:
+        """`[N, K]`, the margins of the comparisons that the prior and the stakes make in each world."""
+        name, stakes = self._stakes(decisions)
+
+        def body(values: dict[str, torch.Tensor]) -> torch.Tensor:
+            with Margins() as margins:
+                theta = self.prior.run(lambda site, _: values[site], weigh=False)[0]
+                run(f"the {name}", lambda: stakes(Guarded(theta)))
+            return margins.found()
+
+        with sandbox(0, self.device), torch.no_grad():
+            return self.mapper.map(
+                "margins", f"the {name}", body, (worlds.sites,), len(worlds), len(decisions) + MAX_MARGINS
+            )
+
+    def utilities(self, worlds: Worlds, decisions: Sequence[Label]) -> torch.Tensor:
+        """The utility, or minus the loss, of each decision in each world, `[N, D]`."""
+        problem: Any = self.problem
+        name, body = self._stakes(decisions)
         table = self._plain(name, f"the {name}", body, worlds, len(decisions))
         if name == "utilities" and tuple(decisions) != problem.decisions:
             places = {decision: place for place, decision in enumerate(problem.decisions)}

@@ -222,6 +222,11 @@ class Prior:
     def _scored(self, values: dict[str, torch.Tensor], size: int) -> tuple[Any, torch.Tensor, torch.Tensor]:
         return self._map("score", self._score, (values,), size)
 
+    def scored(self, sites: dict[str, torch.Tensor], size: int) -> tuple[Worlds, torch.Tensor]:
+        """The worlds that have the given site values, and their log joint density."""
+        theta, log_prior, log_weight = self._scored(sites, size)
+        return Worlds(sites, theta, size), log_prior + log_weight
+
     def _extended(
         self, values: dict[str, torch.Tensor], size: int, name: str, limit: int
     ) -> dict[str, torch.Tensor] | None:

@@ -34,7 +34,7 @@ _EMPTY = History()
 class Program:
     """A problem's prior, kernels and stakes over many worlds at once, in float64 on one device.
 
-    Thread-safe. `utilities`, `apply` and `target_classes` are those of `Functions`.
+    Thread-safe. `utilities`, `tried`, `margins`, `apply` and `target_classes` are those of `Functions`.
     """
 
     def __init__(self, problem: Problem, device: torch.device | str = "cpu") -> None:
@@ -43,7 +43,7 @@ class Program:
         self.prior = Prior(problem, self.device, self.mapper)
         functions = Functions(problem, self.prior, self.mapper, rehearsal)
         self.utilities, self.apply = functions.utilities, functions.apply
-        self.target_classes = functions.target_classes
+        self.target_classes, self.tried, self.margins = functions.target_classes, functions.tried, functions.margins
         self._kernels: OrderedDict[Hashable, Kernel] = OrderedDict()
         self._checked: set[Hashable] = set()
         if callable(problem.cost):
@@ -199,7 +199,9 @@ class Program:
             unmatched = (scores == -math.inf).all(1)  # these may have been rounded to float32 on the way
             if unmatched.any():
                 scores = scores.clone()
-                scores[unmatched] = self.scores(kernel, worlds, outcomes[unmatched], replace(how, tolerance=LOOSE))
+                # The relative tolerance loosens first, as the absolute one would merge values in small units.
+                looser = LOOSE if how.tolerance[0] == LOOSE[0] else (LOOSE[0], how.tolerance[1])
+                scores[unmatched] = self.scores(kernel, worlds, outcomes[unmatched], replace(how, tolerance=looser))
         return scores
 
     def revealed(self, computation: Label, history: History) -> torch.Tensor:

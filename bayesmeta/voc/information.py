@@ -1,7 +1,7 @@
 """Information gain from any posterior's weighted worlds."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,75 +9,65 @@ import torch
 from torch.special import entr
 
 from ..core.estimates import Estimate
-from ..core.history import History, Label
+from ..core.history import Label
 from ..core.seeds import derive
 from ..inference.cells import standardised
-from ..inference.population import Population, Posterior
+from ..inference.population import Population
+from ..inference.replicates import Replicated, Replicator, chosen_fairly
+from ..inference.sampling import Results, Sampling
 from ..inference.stakes import Stakes, one_hot
 from ..inference.tables import KernelTable
 from ..program.kernel import Kernel, Scoring
 from ..program.rows import columns, distinct_rows, rounded
-from ..program.runner import Program
 from . import neighbours
+from .identifiers import refuse_identifiers
 from .nested import nested_information
 from .payoffs import WORLDS_PER_CELL, Payoffs, by_quadrature
-from .replicates import Replicated, Replicator, chosen_fairly, refined
 from .sampled import DEEP_FITS, NODES, costlier, costs_of, shows_nothing, table_for_values, value_of_outcome
 
 
 def sampled_information(
-    program: Program,
-    posterior: Posterior,
-    history: History,
-    computations: Sequence[Label],
-    target: Callable[[Any], Any] | None,
-    seed: int,
+    sampling: Sampling, computations: Sequence[Label], target: Callable[[Any], Any] | None
 ) -> dict[Label, Estimate]:
     """I(Z; Y | H) in nats, where Z is `target(theta)` or all of Θ. A continuous reveal gives infinity."""
 
-    def measure(population: Population, some: Sequence[Label], seed: int) -> dict[Hashable, Replicated]:
-        gauge = _Gauge(program, population, history, target, deep=len(some) <= DEEP_FITS)
+    def measure(population: Population, some: Sequence[Label], seed: int) -> Results:
+        gauge = _Gauge(sampling, population, target, deep=len(some) <= DEEP_FITS)
         return {computation: gauge.gain(computation, derive(seed, number)) for number, computation in enumerate(some)}
 
-    if not computations:
-        return {}
-    found = refined(program, posterior, measure, computations, seed, NODES)
-    return chosen_fairly(found, costs_of(program, computations, history))
+    found = sampling.refined(measure, computations, NODES)
+    return chosen_fairly(found, costs_of(sampling.program, computations, sampling.history))
 
 
 class _Gauge:
     """Measures information about one target on one population."""
 
     def __init__(
-        self,
-        program: Program,
-        population: Population,
-        history: History,
-        target: Callable[[Any], Any] | None,
-        deep: bool,
+        self, sampling: Sampling, population: Population, target: Callable[[Any], Any] | None, deep: bool
     ) -> None:
-        self.program, self.population, self.history, self.deep = program, population, history, deep
+        self.sampling, self.population, self.deep = sampling, population, deep
+        self.program, self.history = sampling.program, sampling.history
         self.sums, self.floor = (
             Replicator(population),
             0.0 if population.exact else 1 / len(population.worlds),
         )
-        self.values = None if target is None else columns(program.apply(target, population.worlds))
+        self.values = None if target is None else columns(self.program.apply(target, population.worlds))
         self.classes: torch.Tensor | None = None
         if self.values is not None:
             distinct, classes = distinct_rows(rounded(self.values))
             if population.exact or len(distinct) * WORLDS_PER_CELL <= len(classes):
-                self.classes, self.count = classes, len(distinct)
+                self.classes, self.count, self.distinct = classes, len(distinct), distinct
 
     def _payoffs(self, table: torch.Tensor) -> Payoffs:
         stakes = Stakes(tuple(range(table.shape[1])), table, logarithmic=True)
-        return Payoffs(self.program, self.population, self.history, stakes)
+        return Payoffs(self.sampling, self.population, stakes)
 
     def gain(self, computation: Label, seed: int) -> Replicated:
         program, population, history = self.program, self.population, self.history
         if shows_nothing(program, computation, history):
             return Replicated(population.weights.new_zeros(1), exact=True)
         kernel, revealed = program.kernel(computation, history), program.revealed(computation, history)
-        table = table_for_values(program, population, computation, history, seed)
+        table = table_for_values(self.sampling, population, computation, seed)
         if table is not None:
             return costlier(self._from_table(table, kernel, seed), kernel)
         if self.classes is not None:
@@ -124,6 +114,7 @@ class _Gauge:
         elif self.classes is None:
             noise = entropy(probs)
         else:
+            refuse_identifiers("The target", self.population, self.distinct, self.classes, probs)
             joint = self.sums.combined(self.sums.by_cell(self.classes, self.count, probs))
             noise = -torch.xlogy(joint, joint / joint.sum(2, True).clamp_min(1e-300)).sum(1)
         parts = entr(marginal) - noise

@@ -13,11 +13,13 @@ from ..core.history import Label
 from ..core.objectives import Objective, check_objective
 from ..inference.batched.product import ProductBeliefs
 from ..inference.belief import Belief, checked
+from ..inference.sampling import MAX_SAMPLES, checked_precision
 from ..program.structure.tracing import Unstructured
 from .sampled import sampled_myopic
 
 REPLICATES = 16
 POINTS = 512
+UNSEEN = 1e-9  # about the chance of the outcomes that lie beyond every point
 
 
 def affordable(belief: Belief, objective: Objective | None) -> dict[Label, float]:
@@ -33,7 +35,8 @@ def closed_forms(
     """`measure(beliefs, options)` for `computations`, if all are conjugate; it gives None where it can't."""
     for beliefs in belief.closed_forms() if computations else ():
         try:
-            found = measure(beliefs, beliefs.options(computations, belief.history))
+            kernels = beliefs.catalogue.structure.kernels(computations, belief.history)
+            found = measure(beliefs, [beliefs.catalogue.number(kernel.pooled) for kernel in kernels])
         except Unstructured:
             continue
         return {c: estimate for c, estimate in zip(computations, found, strict=True) if estimate is not None}
@@ -41,40 +44,67 @@ def closed_forms(
 
 
 @checked
-def myopic_voc(belief: Belief, objective: Objective | None = None, *, seed: int | None = None) -> Values:
-    """R(H) - E R(H') for each computation, less its price under a `Price`.
+def myopic_voc(
+    belief: Belief, objective: Objective | None = None, *, precision: float | None = None, seed: int | None = None
+) -> Values:
+    """R(H) - E R(H') for each computation: what it is worth if a stop follows it.
 
-    It assumes a stop straight afterwards, so it can be zero for a computation that is well worth running: see
-    `dynamic_voc`.
+    That can be zero for a computation that is well worth running: see `dynamic_voc`.
+
+    Args:
+        belief: From `infer`.
+        objective: Leaves out what is past its budget. Under a `Price`, values are net of cost.
+        precision: The standard error to aim at, as a share of the highest gross value, however long that takes.
+            By default a call aims at 0.005 for a few seconds at most.
+        seed: Makes sampling repeatable.
+
+    Returns:
+        An `Estimate` for each available computation, and the `best` of them.
+
+    >>> import bayesmeta as bm
+    >>> values = bm.myopic_voc(bm.infer(bm.problems.bernoulli_arms(2)), bm.Price(0.01))
+    >>> values.best, round(values[0].value, 4)
+    (0, 0.0733)
     """
     if objective is not None:
         check_objective(objective)
     if objective is not None and objective.needs_proof:
         raise ArgumentError("Myopic VOC has no meaning under Certificate, which can't stop early. Use dynamic_voc.")
     costs, seed = affordable(belief, objective), seeds.resolve(seed)
-    gross = closed_forms(belief, list(costs), lambda beliefs, options: _conjugate(beliefs, options, seed))
+    precision = checked_precision(precision)
+    gross = closed_forms(belief, list(costs), lambda beliefs, options: _conjugate(beliefs, options, seed, precision))
     if costs and not gross:
-        gross = sampled_myopic(belief.program, belief.posterior, belief.history, list(costs), seed)
+        gross = sampled_myopic(belief.sampling(seed, precision), list(costs))
     if objective is not None and objective.price:
         gross = {c: gross[c].shifted(-objective.price * cost) for c, cost in costs.items()}
     return Values(gross, "myopic VOC", costs, objective)
 
 
-def _conjugate(beliefs: ProductBeliefs, options: list[int], seed: int) -> list[Estimate]:
+def _conjugate(beliefs: ProductBeliefs, options: list[int], seed: int, precision: float | None) -> list[Estimate]:
     summed = torch.tensor([o for o in options if beliefs.exact_myopic(o)], device=beliefs.means.device).long()
     size = max(1, 2**18 // beliefs.means.shape[1])  # pieces that stay in the cache
-    values = (value for piece in summed.split(size) if len(piece) for value in beliefs.myopic(piece[None])[0].tolist())
+    values = (
+        value
+        for piece in summed.split(size)
+        if len(piece)
+        for value in beliefs.myopic(piece[None], tails=True)[0].tolist()
+    )
     return [
-        Estimate(next(values), exact=True) if beliefs.exact_myopic(o) else _compound(beliefs, o, seed) for o in options
+        Estimate(next(values), exact=True) if beliefs.exact_myopic(o) else _compound(beliefs, o, seed, precision)
+        for o in options
     ]
 
 
-def _compound(beliefs: ProductBeliefs, option: int, seed: int) -> Estimate:
-    values = []
-    for replicate in range(REPLICATES):
-        points = max(32, min(POINTS, POINTS * 16 // beliefs.means.shape[1]))
-        value, exact = beliefs.compound_myopic(option, points, seeds.derive(seed, replicate))
+def _compound(beliefs: ProductBeliefs, option: int, seed: int, precision: float | None) -> Estimate:
+    """The mean over independent sets of quasi-random outcomes."""
+    values: list[float] = []
+    points = max(32, min(POINTS, POINTS * 16 // beliefs.means.shape[1]))
+    error = lambda: float(np.std(values, ddof=1) / (len(values) - 2) ** 0.5)  # widened as for Student's t
+    while len(values) % REPLICATES or not values or (precision and error() > precision * np.mean(values)):
+        if len(values) == REPLICATES * MAX_SAMPLES**2:
+            break
+        value, exact = beliefs.compound_myopic(option, points, seeds.derive(seed, len(values)), tails=True)
         if exact:
             return Estimate(float(value), exact=True)
         values.append(float(value))
-    return Estimate(float(np.mean(values)), float(np.std(values, ddof=1) / REPLICATES**0.5))
+    return Estimate(float(np.mean(values)), max(error(), UNSEEN * float(beliefs.headroom()), 1e-300))

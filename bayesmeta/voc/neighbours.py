@@ -9,8 +9,9 @@ import torch
 from ..core.seeds import generator
 from ..inference.cells import standardised
 from ..inference.mixture import uniform
+from ..inference.particles import thinned
 from ..inference.population import Population
-from .replicates import Replicated, Replicator
+from ..inference.replicates import Replicated, Replicator
 
 POINTS = 2**15
 NEIGHBOURS = (4, 16)
@@ -24,7 +25,7 @@ def subsample(population: Population, distinct: torch.Tensor) -> torch.Tensor:
     first = torch.zeros_like(rows).scatter_reduce(0, groups, rows, "amin", include_self=False)[groups] == rows
     islands = [own[first[own]] for own in rows.view(population.islands, -1)]
     each = min(POINTS // population.islands, *map(len, islands))
-    return torch.cat([own[torch.linspace(0, len(own) - 1, each).long()] for own in islands])
+    return torch.cat([thinned(own, each) for own in islands])
 
 
 def _dithered(values: torch.Tensor, seed: int) -> torch.Tensor:

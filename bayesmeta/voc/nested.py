@@ -9,12 +9,13 @@ import torch
 from ..core.history import History, Label
 from ..core.seeds import derive
 from ..inference.population import ISLANDS, Population
+from ..inference.replicates import Replicated, Replicator
 from ..inference.stakes import best_value
 from ..inference.tables import systematic
 from ..program.runner import Program
+from .local_means import by_half
 from .payoffs import Payoffs
-from .regression import cross_fitted
-from .replicates import Replicated, Replicator
+from .regression import fitted
 
 INNER = 2048
 OUTCOMES = 96  # for each block of inner worlds
@@ -25,11 +26,15 @@ NESTED_WORLDS = 2**15
 
 @dataclass(frozen=True)
 class _Block:
-    """Outcomes drawn in some worlds, and their log likelihoods `[Y, n]` in the other worlds `rows`."""
+    """Outcomes drawn in some worlds, and their log likelihoods `[Y, n]` in the other worlds `rows`.
+
+    `shares [Y]` weigh the outcomes, since those of worlds with much at stake are drawn more often.
+    """
 
     rows: slice
     outcomes: torch.Tensor
     scores: torch.Tensor
+    shares: torch.Tensor
 
 
 def _blocks(
@@ -41,26 +46,31 @@ def _blocks(
     payoffs: Payoffs | None,
 ) -> Iterator[_Block]:
     worlds, weights, size = population.worlds, population.weights, len(population.worlds)
-    device = weights.device
+    device, attention = weights.device, population.attention
+
+    def chosen_from(rows: torch.Tensor, count: int, seed: int) -> tuple[torch.Tensor, torch.Tensor]:
+        chosen = rows[systematic(attention[rows], count, seed)]
+        return chosen, weights[chosen] / attention[chosen] * attention[rows].sum() / weights[rows].sum()
+
     if population.exact:
         count = max(64, min(8192, EXACT_ENTRIES // size)) // (16 if program.loops_in(computation, history) else 1)
         for island in range(ISLANDS):
-            sources = worlds.take(systematic(weights, count, derive(seed, island)))
-            outcomes = program.simulate(sources, computation, history, derive(seed, island, "outcomes"))
-            yield _Block(slice(None), outcomes, program.log_likelihood(worlds, computation, history, outcomes))
+            sources, shares = chosen_from(torch.arange(size, device=device), count, derive(seed, island))
+            outcomes = program.simulate(worlds.take(sources), computation, history, derive(seed, island, "outcomes"))
+            yield _Block(slice(None), outcomes, program.log_likelihood(worlds, computation, history, outcomes), shares)
         return
     shown = program.simulate(worlds, computation, history, seed)
     # Spreading the outcomes evenly over a cheap guess at their worth removes most of their noise.
     keys = shown[:, 0]
     if payoffs is not None and payoffs.table.shape[1] > 1:
-        guesses = cross_fitted(shown, payoffs.table, weights, seed, deep=False)[0]
+        guesses = by_half(fitted(shown, payoffs.table, weights, seed, deep=False))[0]
         keys = guesses.var(1) if payoffs.logarithmic else guesses.amax(1)
     each = size // population.islands
     pieces = max(1, round(each / INNER))
     for island in range(population.islands):
         donor = (island + 1) % population.islands * each
         order = donor + keys[donor : donor + each].argsort()
-        chosen = order[systematic(weights[order], OUTCOMES * pieces, derive(seed, island))]
+        chosen, shares = chosen_from(order, OUTCOMES * pieces, derive(seed, island))
         for piece in range(pieces):
             rows = slice(island * each + piece * each // pieces, island * each + (piece + 1) * each // pieces)
             inner, outcomes = (
@@ -68,7 +78,7 @@ def _blocks(
                 shown[chosen[piece::pieces]],
             )
             scores = program.log_likelihood(inner, computation, history, outcomes, rough=True)
-            yield _Block(rows, outcomes, scores)
+            yield _Block(rows, outcomes, scores, shares[piece::pieces])
 
 
 def _halved(block: _Block, population: Population) -> list[tuple[slice, torch.Tensor]]:
@@ -102,10 +112,12 @@ def nested_value(payoffs: Payoffs, computation: Label, seed: int) -> tuple[Repli
             if part == slice(None):
                 effective.append(1 / shares.square().sum(1))
             shares = shares.nan_to_num_(1 / shares.shape[1])
-            found.append(float(best_value(shares @ table[block.rows][part] + barred, payoffs.logarithmic).mean()))
+            bests = best_value(shares @ table[block.rows][part] + barred, payoffs.logarithmic)
+            found.append(float((block.shares * bests).mean()))
         values.append(found)
     after, bias, enough = _summary(population, values, effective)
-    floor = payoffs.floor or float(payoffs.table.abs().max()) / sum(map(len, effective))
+    regret = 0.0 if payoffs.logarithmic else float(population.weights @ payoffs.table.amax(1))
+    floor = max(payoffs.floor, regret / sum(map(len, effective)), 1e-300)  # one more outcome that settles its world
     width = 2 * OUTCOMES + payoffs.table.shape[1]
     found_value = Replicated(
         after - payoffs.before, math.hypot(bias / 2, floor), False, width, NESTED_WORLDS, payoffs.changing

@@ -2,61 +2,46 @@
 
 import math
 from dataclasses import replace
-from functools import cached_property
 
 import torch
 
-from ..core.history import History, Label
-from ..core.seeds import derive
+from ..core.history import Label
 from ..inference.cells import Cells
 from ..inference.population import Population
+from ..inference.replicates import Replicated
+from ..inference.risk import Leads
+from ..inference.sampling import Sampling
 from ..inference.stakes import Stakes, best_value
 from ..inference.tables import KernelTable
 from ..program.rows import distinct_rows, rounded
-from ..program.runner import Program
-from .regression import cross_fitted, principal
-from .replicates import Replicated, Replicator
+from .continuous import REGRESSION_WORLDS, by_regression
+from .identifiers import refuse_identifiers
+from .local_means import by_half, corrected
+from .regression import fitted, principal
+from .resimulation import Function, Resimulator
 
-REGRESSION_WORLDS = 2**15
 WORLDS_PER_CELL = 32
+BEYOND_NODES = 3e-7  # the chance of an outcome past the last node of a quadrature rule
 
 
-class Payoffs:
-    """Stakes on a population.
+class Payoffs(Leads):
+    """The value of learning an outcome or a target, on one population."""
 
-    Attributes:
-        table: `[N, D]`. Utilities are taken relative to the leading decision's in the same world, which
-            changes no value of information and keeps small differences between large numbers.
-        before: Replicates of the value of deciding now.
-    """
-
-    def __init__(self, program: Program, population: Population, history: History, stakes: Stakes) -> None:
-        self.program, self.population, self.history = program, population, history
-        self.sums, self.logarithmic = Replicator(population), stakes.logarithmic
-        self.table = stakes.table
+    def __init__(self, sampling: Sampling, population: Population, stakes: Stakes | None = None) -> None:
+        self.sampling, self.program, self.history = sampling, sampling.program, sampling.history
+        stakes = stakes or Stakes.of(self.program, population.worlds, self.history)
+        super().__init__(population, stakes, sampling.leader)
         self._columns = dict(zip(stakes.labels, stakes.table.unbind(1), strict=True))
-        if not self.logarithmic:
-            self._leader = stakes.table[:, (population.weights @ (stakes.table - stakes.table[:, :1])).argmax(), None]
-            self.table = stakes.table - self._leader
-        self.before = best_value(self.sums.mean(self.table), self.logarithmic)
+        if not self.logarithmic and self.table.any():
+            # An outcome matters as much as the stakes of the worlds that give it, however rare they are.
+            parts = torch.cat([self.table.abs(), self.table.amax(1, True)], 1).mul_(population.weights[:, None])
+            focus = parts.div_(parts.sum(0).clamp_min(1e-300)).amax(1)
+            self.population = replace(population, focus=focus / focus.sum())
 
     @property
     def changing(self) -> bool:
         """Whether the decisions depend on the history."""
         return callable(self.program.problem.decisions) and not self.logarithmic
-
-    @cached_property
-    def floor(self) -> float:
-        """The error of a sampled zero: what one more world, in which the leader is wrong, would add."""
-        if self.population.exact:
-            return 0.0
-        if self.logarithmic:
-            return 1 / len(self.table)
-        regrets = self.table.amax(1)
-        if regrets.any():
-            return float(regrets.sum() / regrets.count_nonzero()) / len(regrets)
-        spreads = self.table.std(0)
-        return float(spreads[spreads > 0].min()) / len(regrets) if spreads.any() else 0.0
 
     def after(self, computation: Label | None, outcomes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | float]:
         """The table `[N, D]` of decisions open after any of `outcomes`, and `[Y, D]` with -inf where shut."""
@@ -70,13 +55,13 @@ class Payoffs:
         barred = self.table.new_full((len(outcomes), len(places)), -math.inf)
         for row, some in enumerate(offered):
             barred[row, [places[decision] for decision in some]] = 0.0
-        return torch.stack([self._columns[decision] for decision in places], 1) - self._leader, barred
+        return torch.stack([self._columns[decision] for decision in places], 1) - self.own, barred
 
     def _gain(self, sums: torch.Tensor, barred: torch.Tensor | float = 0.0) -> tuple[Replicated, torch.Tensor]:
         """The value of seeing an outcome from its sums `[islands, Y, D]`, and each outcome's part in it."""
         parts = best_value(self.sums.combined(sums) + barred, self.logarithmic)
         values = parts.sum(1) - self.before
-        noise = 1e-14 * (1.0 if self.logarithmic else float(sums.abs().sum((0, 1)).max()))
+        noise = 1e-14 * (1.0 if self.logarithmic else float(sums.abs().sum((0, 1)).max()) + 10 * self.spread)
         signed = isinstance(barred, torch.Tensor)
         found = Replicated(values * (values.abs() > noise), self.floor, self.population.exact, signed=signed)
         if self.logarithmic:  # relative to the present report, so that a part is small where little changes
@@ -92,38 +77,45 @@ class Payoffs:
         table, barred = self.after(computation, outcomes)
         found, parts = self._gain(self.sums.joint(probs, table), barred)
         found = replace(found, width=probs.shape[1] * (1 + table.shape[1] / 100) + table.shape[1] / 10)
-        return found if kernel.exact else by_quadrature(found, kernel, parts)
+        return found if kernel.exact else by_quadrature(found, kernel, parts).widened(BEYOND_NODES * self.spread)
 
-    def of_groups(self, values: torch.Tensor, computation: Label | None = None, seed: int = 0) -> Replicated:
-        """The value of learning `values [N, width]`, by grouping the worlds that share them."""
+    def of_groups(
+        self, values: torch.Tensor, computation: Label | None = None, seed: int = 0, target: Function | None = None
+    ) -> Replicated:
+        """The value of learning `values [N, width]`, by grouping the worlds that share them.
+
+        `target` computes them, if the world determines them.
+        """
         distinct, cells = distinct_rows(rounded(values))
+        if (
+            target is not None
+            and any(site.discrete for site in self.program.sites.values())
+            and (self.population.exact or 4 * len(distinct) < len(values))
+        ):
+            who = "The target" if computation is None else f"The outcome of computation {computation!r}"
+            refuse_identifiers(who, self.population, distinct, cells, self.table)
         crowded = self.population.exact or len(distinct) * WORLDS_PER_CELL <= len(values)
         if not crowded and not (self.changing and computation is not None):
-            return self.of_continuous(values, seed)
+            return self.of_continuous(values, seed, target=target)
         table, barred = self.after(computation, distinct)
         return replace(self._gain(self.sums.by_cell(cells, len(distinct), table), barred)[0], width=2 + table.shape[1])
 
-    def of_everything(self) -> Replicated:
-        """The value of learning the world."""
-        after = 0.0 if self.logarithmic else self.sums.mean(self.table.amax(1))
-        return Replicated(after - self.before, self.floor, self.population.exact, self.table.shape[1])
-
-    def of_continuous(self, values: torch.Tensor, seed: int, deep: bool = True) -> Replicated:
+    def of_continuous(
+        self, values: torch.Tensor, seed: int, deep: bool = True, target: Function | None = None
+    ) -> Replicated:
         """The value of learning `values [N, width]`, by regressing the table on them."""
-        weights, size = self.population.weights, len(values)
-        width = 2 * self.table.shape[1] + 4 * values.shape[1] + 16
+        program, population = self.program, self.population
+        deep &= len(values) >= REGRESSION_WORLDS // 4
         if self.logarithmic and values.shape[1] == 1:
-            return replace(self._of_cells(values), width=width, least=REGRESSION_WORLDS)
-        deep &= size >= REGRESSION_WORLDS // 4
-        honest, own = cross_fitted(values, self.table, weights, derive(seed, "regression"), deep)
-        if self.logarithmic:
-            return replace(self._of_cells(honest @ principal(honest, 4)), width=width, least=REGRESSION_WORLDS)
-        # Choose with one half's fit and score on the other half. The two fits' disagreement shows what the
-        # choice loses to their noise.
-        choices, both = honest.argmax(1, True), (honest + own) / 2
-        lost = 2 * float(weights @ (both.amax(1) - both.gather(1, choices)[:, 0]))
-        realised = self.sums.mean(self.table.gather(1, choices)[:, 0]) - self.before + lost
-        return Replicated(realised, math.hypot(self.floor, lost), width=width, least=REGRESSION_WORLDS)
+            found = self._of_cells(values)
+        elif self.logarithmic:
+            fits = fitted(values, self.table, population.weights, seed, deep)
+            honest = by_half(corrected(values, self.table, population.weights, fits))[0]
+            found = self._of_cells(honest @ principal(honest, 4))
+        else:
+            resimulator = Resimulator.of(program, population, self.history, target) if deep and target else None
+            found = by_regression(self, values, seed, deep, resimulator)
+        return replace(found, width=2 * self.table.shape[1] + 4 * values.shape[1] + 16, least=REGRESSION_WORLDS)
 
     def _of_cells(self, points: torch.Tensor) -> Replicated:
         """The value of learning which box `points` lie in, with as fine boxes as gives the least error."""
@@ -152,5 +144,5 @@ def by_quadrature(found: Replicated, kernel: KernelTable, parts: torch.Tensor) -
     nodes, widths = kernel.outcomes[:, 0], kernel.widths
     squares = widths**2 - float((nodes % 1 == 0).all())  # consecutive counts leave nothing out
     bends = ((parts / widths).diff() / nodes.diff()).diff().abs() * squares[1:-1] / 12
-    missed = max(kernel.defect / 2, 1e-6) * abs(float(found.values[0]))
+    missed = max(kernel.defect / 2, 3e-5) * abs(float(found.values[0]))
     return replace(found, exact=False).widened(math.hypot(0.7 * max(bends.tolist(), default=0.0), missed, 1e-14))

@@ -10,9 +10,10 @@ from ..core.errors import ArgumentError
 from ..core.estimates import Estimate, Values
 from ..inference.batched.product import ProductBeliefs
 from ..inference.belief import Belief, checked
+from ..inference.sampling import Sampling, checked_precision
 from .information import sampled_information
 from .myopic import affordable, closed_forms
-from .sampled import sampled_evpi, sampled_evppi
+from .sampled import sampled_evppi
 
 Target = Callable[[Any], Any]
 
@@ -23,28 +24,75 @@ def _check_target(target: Any) -> None:
 
 
 @checked
-def evpi(belief: Belief, *, seed: int | None = None) -> Estimate:
-    """The value of learning Θ exactly before deciding. No set of computations is worth more."""
-    seed = seeds.resolve(seed)
-    return belief.regret(seed) or sampled_evpi(belief.program, belief.posterior, belief.history, seed)
+def evpi(belief: Belief, *, precision: float | None = None, seed: int | None = None) -> Estimate:
+    """The expected value of perfect information: of learning Θ exactly before deciding.
+
+    No set of computations is worth more. Under a utility, `belief.risk` is this figure.
+
+    Args:
+        belief: From `infer`.
+        precision: The standard error to aim at, as a share of the value; see `myopic_voc`.
+        seed: Makes sampling repeatable. By default it is the belief's own.
+
+    Returns:
+        The value, with its standard error.
+
+    >>> import bayesmeta as bm
+    >>> print(bm.evpi(bm.infer(bm.problems.bernoulli_arms(2))))
+    0.166667
+    """
+    return belief.regret(None if seed is None else seeds.resolve(seed), checked_precision(precision))
 
 
 @checked
-def evppi(belief: Belief, target: Target, *, seed: int | None = None) -> Estimate:
-    """The value of learning `target(theta)` exactly before deciding."""
+def evppi(belief: Belief, target: Target, *, precision: float | None = None, seed: int | None = None) -> Estimate:
+    """The expected value of partial perfect information: of learning `target(theta)` exactly before deciding.
+
+    Args:
+        belief: From `infer`.
+        target: Returns a tensor, or a dict or tuple of tensors.
+        precision: The standard error to aim at, as a share of the value; see `myopic_voc`.
+        seed: Makes sampling repeatable.
+
+    Returns:
+        The value, with its standard error.
+
+    >>> import bayesmeta as bm
+    >>> first = bm.evppi(bm.infer(bm.problems.bernoulli_arms(2)), lambda rates: rates[0], seed=0)
+    >>> abs(first.value - 1 / 8) < 5 * first.stderr
+    True
+    """
     _check_target(target)
-    return sampled_evppi(belief.program, belief.posterior, belief.history, target, seeds.resolve(seed))
+    return sampled_evppi(belief.sampling(seeds.resolve(seed), checked_precision(precision)), target)
 
 
 @checked
-def information_gain(belief: Belief, target: Target | None = None, *, seed: int | None = None) -> Values:
-    """I(Z; Y | H) in nats for each computation, where Z is `target(theta)`, or all of Θ without one."""
+def information_gain(
+    belief: Belief, target: Target | None = None, *, precision: float | None = None, seed: int | None = None
+) -> Values:
+    """The mutual information I(Z; Y | H) of each computation's outcome Y and a target Z, in nats.
+
+    Args:
+        belief: From `infer`.
+        target: Z as a function of theta. By default Z is all of Θ.
+        precision: The standard error to aim at, as a share of the highest value; see `myopic_voc`.
+        seed: Makes sampling repeatable.
+
+    Returns:
+        An `Estimate` for each available computation, and the `best` of them.
+
+    >>> import bayesmeta as bm
+    >>> print(bm.information_gain(bm.infer(bm.problems.bernoulli_arms(2)))[0])
+    0.193147
+    """
+    precision = checked_precision(precision)
     costs, seed = affordable(belief, None), seeds.resolve(seed)
     if target is not None:
         _check_target(target)
     gains = dict(closed_forms(belief, list(costs), _conjugate)) if target is None else {}
     if rest := [computation for computation in costs if computation not in gains]:
-        gains |= sampled_information(belief.program, belief.posterior, belief.history, rest, target, seed)
+        sampling = Sampling(belief.program, belief.posterior, belief.history, seed, precision)
+        gains |= sampled_information(sampling, rest, target)
     return Values({computation: gains[computation] for computation in costs}, "information gain (nats)", costs)
 
 

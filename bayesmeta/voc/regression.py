@@ -17,10 +17,8 @@ def principal(values: torch.Tensor, count: int) -> torch.Tensor:
     return directions.flip(1)[:, : max(1, min(count, int((strengths > 1e-4 * strengths[-1]).sum())))]
 
 
-def cross_fitted(
-    inputs: torch.Tensor, outputs: torch.Tensor, weights: torch.Tensor, seed: int, deep: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Two predictions of `outputs [N, D]` from `inputs [N, d]`: by the other half's fit, and the row's own.
+def fitted(inputs: torch.Tensor, outputs: torch.Tensor, weights: torch.Tensor, seed: int, deep: bool) -> torch.Tensor:
+    """`[2, N, D]`: predictions of `outputs [N, D]` from `inputs [N, d]`, by a fit to each half of the rows.
 
     The fit is the best, on the half left out, of a linear model, additive splines and pairwise products. With
     `deep`, a small network then fits what is left.
@@ -30,8 +28,7 @@ def cross_fitted(
     fits = _splines(inputs, outputs, weights)
     if deep and inputs.shape[1] > 1:
         fits = fits + _network(inputs, outputs, fits, weights, seed)
-    half = len(inputs) // 2
-    return torch.cat([fits[1, :half], fits[0, half:]]), torch.cat([fits[0, :half], fits[1, half:]])
+    return fits
 
 
 def _splines(inputs: torch.Tensor, outputs: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:

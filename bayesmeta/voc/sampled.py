@@ -1,5 +1,6 @@
-"""Myopic VOC, EVPI and EVPPI from any posterior's weighted worlds."""
+"""Myopic VOC and EVPPI from any posterior's weighted worlds."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,27 +8,29 @@ from typing import Any
 from ..core.estimates import Estimate
 from ..core.history import History, Label
 from ..core.seeds import derive
-from ..inference.population import Population, Posterior
-from ..inference.stakes import Stakes
-from ..inference.tables import KernelTable, faithful_table, tabulate
+from ..inference.population import ISLANDS, Population
+from ..inference.replicates import Replicated, chosen_fairly
+from ..inference.sampling import PRECISION, Results, Sampling
+from ..inference.tables import KernelTable, faithful_table, systematic, tabulate
 from ..program.kernel import Kernel
 from ..program.rows import columns
 from ..program.runner import Program
 from .nested import NESTED_WORLDS, nested_value
 from .payoffs import Payoffs
-from .replicates import Replicated, chosen_fairly, refined
 
 NODES, MAX_NODES, EXACT_ENTRIES = 64, 2048, 2**23
 FEW_NOISE_VALUES = 8
+INTEGRATED, SIMULATED = 1e-3, 2**16  # the relative error of an integral over noise, and the draws that check it
+ROUGH = 0.03  # a nested estimate with this relative error, or on very uneven weights, is set beside a regression
 DEEP_FITS = 8  # with more computations than this, none gets a network of its own
 
 
-def table_for_values(
-    program: Program, population: Population, computation: Label, history: History, seed: int
-) -> KernelTable | None:
+def table_for_values(sampling: Sampling, population: Population, computation: Label, seed: int) -> KernelTable | None:
     """The computation's table, if sums over it stand for expectations over its outcome."""
     nodes = max(NODES, min(MAX_NODES, EXACT_ENTRIES // len(population.worlds))) if population.exact else NODES
-    return faithful_table(program, population, computation, history, seed, nodes)
+    if sampling.precision:  # the trapezoid rule's error falls as the square of the spacing
+        nodes = round(nodes * min(8, max(1, 2 * (PRECISION / sampling.precision) ** 0.5)))
+    return faithful_table(sampling.program, population, computation, sampling.history, seed, nodes)
 
 
 def shows_nothing(program: Program, computation: Label, history: History) -> bool:
@@ -38,8 +41,9 @@ def shows_nothing(program: Program, computation: Label, history: History) -> boo
 
 
 def costlier(found: Replicated, kernel: Kernel) -> Replicated:
-    """Count the private noise that each of the result's likelihoods went through."""
-    return replace(found, width=found.width * kernel.breadth * (2 if kernel.noisy else 1))
+    """Count the private noise that each of the result's likelihoods went through, and the error of its integral."""
+    found = replace(found, width=found.width * kernel.breadth * (2 if kernel.noisy else 1))
+    return replace(found, exact=False).widened(INTEGRATED * found.estimate.value + 1e-14) if kernel.noisy else found
 
 
 def value_of_outcome(payoffs: Payoffs, computation: Label, seed: int, deep: bool) -> Replicated:
@@ -49,25 +53,51 @@ def value_of_outcome(payoffs: Payoffs, computation: Label, seed: int, deep: bool
         program.kernel(computation, history),
         bool(program.revealed(computation, history).any()),
     )
-    simulated = lambda: program.simulate(population.worlds, computation, history, seed)
+    outcome = lambda worlds: program.simulate(worlds, computation, history, seed)
+    simulated = lambda: outcome(population.worlds)
     if shows_nothing(program, computation, history) and not payoffs.changing:
         return Replicated(population.weights.new_zeros(1), exact=True)
     if not kernel.draws and not continuous and kernel.layout.width:
         shown = simulated()
         if not kernel.draws:  # simulating may have met a site on a path not seen before
-            return payoffs.of_groups(shown, computation, seed)
+            return payoffs.of_groups(shown, computation, seed, outcome)
     if kernel.breadth > FEW_NOISE_VALUES and not (population.exact or payoffs.changing):
         return payoffs.of_groups(simulated(), computation, seed)  # simulating the noise beats integrating it
-    table = table_for_values(program, population, computation, history, seed)
+    table = table_for_values(payoffs.sampling, population, computation, seed)
     if table is not None:
-        return costlier(payoffs.of_table(computation, table), kernel)
+        found = costlier(payoffs.of_table(computation, table), kernel)
+        return _checked_by_simulation(found, payoffs, computation, seed) if kernel.noisy and population.exact else found
     if continuous and payoffs.changing:
         return _by_bins(payoffs, computation, seed)
-    if not continuous:
-        found, enough = nested_value(payoffs, computation, seed)
-        if enough or payoffs.changing:
-            return costlier(found, kernel)
-    return replace(payoffs.of_continuous(simulated(), seed, deep), least=NESTED_WORLDS)
+    regressed = lambda: payoffs.of_continuous(simulated(), seed, deep, None if kernel.draws else outcome)
+    if continuous:
+        return regressed()
+    found, enough = nested_value(payoffs, computation, seed)
+    if not enough and not payoffs.changing:
+        return regressed()
+    nested, found = found.estimate, costlier(found, kernel)
+    doubtful = nested.stderr > ROUGH * nested.value > 0 or population.weights.max() > 1e3 * population.weights.min()
+    if doubtful and len(population.worlds) >= NESTED_WORLDS and not (payoffs.changing or population.exact):
+        rival = regressed()
+        ahead = (rival.estimate.value - nested.value) / nested.stderr  # it can only understate the value
+        if ahead > 2 or (ahead > -3 and rival.estimate.stderr < nested.stderr):
+            return rival
+    return found
+
+
+def _checked_by_simulation(found: Replicated, payoffs: Payoffs, computation: Label, seed: int) -> Replicated:
+    """The value on listed worlds, when quadrature over private noise may have stepped over a narrow feature."""
+    program, listed = payoffs.program, payoffs.population
+    size = SIMULATED // (16 if program.loops_in(computation, payoffs.history) else 1)
+    rows = systematic(listed.attention.expand(ISLANDS, -1), size // ISLANDS, seed).flatten()
+    weights = listed.weights[rows] / listed.attention[rows]
+    drawn = Payoffs(payoffs.sampling, Population(listed.worlds.take(rows), weights / weights.sum(), ISLANDS))
+    rival = drawn.of_groups(program.simulate(drawn.population.worlds, computation, payoffs.history, seed), computation)
+    gap, error = (
+        abs(rival.estimate.value - found.estimate.value),
+        math.hypot(rival.estimate.stderr, found.estimate.stderr),
+    )
+    return rival if gap > 4 * error else found.widened(gap if gap > 2 * error else payoffs.spread / size)
 
 
 def _by_bins(payoffs: Payoffs, computation: Label, seed: int) -> Replicated:
@@ -87,40 +117,24 @@ def _decisions(program: Program, history: History) -> int:
     return len(program.problem.decisions_at(history)) or 8
 
 
-def _payoffs(program: Program, population: Population, history: History) -> Payoffs:
-    return Payoffs(program, population, history, Stakes.of(program, population.worlds, history))
-
-
-def sampled_myopic(
-    program: Program, posterior: Posterior, history: History, computations: Sequence[Label], seed: int
-) -> dict[Label, Estimate]:
+def sampled_myopic(sampling: Sampling, computations: Sequence[Label]) -> dict[Label, Estimate]:
     """R(H) - E R(H') for each computation, before its price."""
 
-    def measure(population: Population, some: Sequence[Label], seed: int) -> dict[Hashable, Replicated]:
-        payoffs, deep = _payoffs(program, population, history), len(some) <= DEEP_FITS
+    def measure(population: Population, some: Sequence[Label], seed: int) -> Results:
+        payoffs, deep = Payoffs(sampling, population), len(some) <= DEEP_FITS
         found = {c: value_of_outcome(payoffs, c, derive(seed, number), deep) for number, c in enumerate(some)}
         return {c: replace(result, width=max(result.width, payoffs.table.shape[1])) for c, result in found.items()}
 
-    if not computations:
-        return {}
-    width = NODES * (1 + _decisions(program, history) / 100)
-    found = refined(program, posterior, measure, computations, seed, width)
+    program, history = sampling.program, sampling.history
+    found = sampling.refined(measure, computations, NODES * (1 + _decisions(program, history) / 100))
     return chosen_fairly(found, costs_of(program, computations, history))
 
 
-def sampled_evpi(program: Program, posterior: Posterior, history: History, seed: int) -> Estimate:
-    """The value of learning the world before taking one of the present decisions."""
-    measure = lambda population, keys, seed: {None: _payoffs(program, population, history).of_everything()}
-    return refined(program, posterior, measure, [None], seed, _decisions(program, history))[None].estimate  # type: ignore[arg-type]
-
-
-def sampled_evppi(
-    program: Program, posterior: Posterior, history: History, target: Callable[[Any], Any], seed: int
-) -> Estimate:
+def sampled_evppi(sampling: Sampling, target: Callable[[Any], Any]) -> Estimate:
     """The value of learning `target(theta)` before taking one of the present decisions."""
+    shown = lambda worlds: columns(sampling.program.apply(target, worlds))
 
-    def measure(population: Population, keys: Sequence[Hashable], seed: int) -> dict[Hashable, Replicated]:
-        values = columns(program.apply(target, population.worlds))
-        return {None: _payoffs(program, population, history).of_groups(values, seed=seed)}
+    def measure(population: Population, keys: Sequence[Hashable], seed: int) -> Results:
+        return {None: Payoffs(sampling, population).of_groups(shown(population.worlds), None, seed, shown)}
 
-    return refined(program, posterior, measure, [None], seed, 2 * _decisions(program, history))[None].estimate
+    return sampling.refined(measure, [None], 2 * _decisions(sampling.program, sampling.history))[None].estimate

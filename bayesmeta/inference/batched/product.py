@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...core.history import History, Label
+from ...core.internals import scrambled_sobol
 from ...core.outcomes import Layout
 from ...core.seeds import derive
 from ...program.structure.finder import Structure
@@ -25,6 +26,7 @@ from .symmetry import ArmKeys, Symmetry
 
 # Quasi-random outcomes averaged for an option whose several readings have no exact sum.
 POLICY_POINTS = 64
+STRETCH = 3.0
 # A sum over this many counts adds little to the work of a step.
 FEW_COUNTS = 64
 
@@ -52,14 +54,14 @@ class ProductBeliefs(Beliefs):
         if isinstance(structure.utility, str):
             raise Unstructured(f"the utility: {structure.utility}")
         stakes = _coefficients(structure, device)
-        offsets, moves = map(torch.from_numpy, structure.utility)
+        offsets, moves = structure.utility
         if structure.problem.loss is None:  # a level that all decisions share would swamp small differences
-            offsets = offsets - offsets.new_zeros(()).clamp(offsets.min(), offsets.max())
-        expected = offsets + posterior.features() @ moves
+            offsets = offsets - min(max(0, offsets.min()), offsets.max())
+        expected = torch.from_numpy(offsets) + posterior.features() @ torch.from_numpy(moves)
         parts: dict[str, Blocks | Correlated] = {}
         for name, family in posterior.families.items():
             if name == "normal" and (correlated or not gaussian.independent):
-                weights = stakes[name].values[:, 0].T.cpu()
+                weights = stakes[name].by_decision[..., 0].cpu()
                 leader = weights[expected.argmax(-1)]  # subtracted first, as a lead can be far surer than its sides
                 common, leads = (gaussian.root.loadings(own).to(device) for own in (leader, weights - leader))
                 mean = torch.zeros_like(common)
@@ -186,28 +188,33 @@ class ProductBeliefs(Beliefs):
     def exact_myopic(self, option: int) -> bool:
         return len(self.catalogue.kernels[option].readings) <= 1 or self.catalogue.listable(option)
 
-    def compound_myopic(self, option: int, points: int, seed: int) -> tuple[Tensor, bool]:
-        """`[B]` myopic VOC of an option with several readings, and whether it is exact."""
+    def compound_myopic(self, option: int, points: int, seed: int, tails: bool = False) -> tuple[Tensor, bool]:
+        """`[B]` myopic VOC of an option with several readings, and whether it is exact.
+
+        With `tails`, as many points again look for rare outcomes.
+        """
         options = torch.full((len(self),), option, device=self.expected.device)
         readings = self.catalogue.kernels[option].readings
         if self.catalogue.listable(option):
             parents, outcomes, probs = self.branches(options)
             regrets = self._switching_gain(parents, self.take(parents).updated(options[parents], outcomes))
             return torch.zeros_like(self.expected[:, 0]).index_add_(0, parents, probs * regrets), True
-        engine = torch.quasirandom.SobolEngine(len(readings), scramble=True, seed=derive(seed))
-        uniforms = engine.draw(points, dtype=torch.float64).clamp_min(1e-12).to(options.device)
+        engine = scrambled_sobol(len(readings), derive(seed))
+        normals = torch.special.ndtri(engine.draw(points, dtype=torch.float64).clamp_min(1e-12)).to(options.device)
+        normals, weights = _with_tails(normals) if tails else (normals, normals.new_full((points,), 1 / points))
         if all(reading.family == "normal" for reading in readings):
-            return self._vector_myopic(option, torch.special.ndtri(uniforms))
+            return self._vector_myopic(option, normals, weights)
+        points, uniforms = len(normals), (torch.erfc(-normals / 2**0.5) / 2).clamp(1e-300, 1 - 1e-15)
         parents = torch.arange(len(self), device=options.device).repeat_interleave(points)
         spread = padded(uniforms, len(self.catalogue.places)).repeat(len(self), 1)
         after, _ = self.take(parents).drawn(options[parents], lambda element: spread[:, element])
-        return self._switching_gain(parents, after).view(-1, points).mean(-1), False
+        return self._switching_gain(parents, after).view(-1, points) @ weights, False
 
     def _switching_gain(self, parents: Tensor, after: "ProductBeliefs") -> Tensor:
         kept = after.expected.gather(-1, self.expected.argmax(-1, keepdim=True)[parents])
         return after.expected.amax(-1) - kept[:, 0]
 
-    def _vector_myopic(self, option: int, normals: Tensor) -> tuple[Tensor, bool]:
+    def _vector_myopic(self, option: int, normals: Tensor, weights: Tensor) -> tuple[Tensor, bool]:
         """Exact along the direction in which a Gaussian outcome moves the utilities most; `normals` do the rest."""
         places = self.catalogue.places[: normals.shape[1], :, option]
         part, pulls, leader = self.parts[int(places[0, 0])], [], self.expected.argmax(-1)[:, None, None]
@@ -221,7 +228,8 @@ class ProductBeliefs(Beliefs):
         moved = self.expected[:, None] + (0 if exact else normals[:, : slopes.shape[1] - 1] @ slopes[:, 1:])
         top = moved.amax(-1, keepdim=True)
         switch = top - moved.take_along_dim(leader, -1)
-        return (switch[..., 0] + expected_maximum(top - moved, slopes[:, :1].expand_as(moved))).mean(-1), exact
+        gains = switch[..., 0] + expected_maximum(top - moved, slopes[:, :1].expand_as(moved))
+        return gains[:, 0] if exact else gains @ weights, exact
 
     def outlook(self, options: Tensor) -> Outlook:
         """For an option with several readings, the kinks of all, at the worth of the most telling one."""
@@ -316,6 +324,15 @@ class ProductBeliefs(Beliefs):
         points = POLICY_POINTS / 16 if len(self.catalogue.places) > 1 else 1
         sums = (2 + offered / 3 * points) * max(0, counts - FEW_COUNTS) * (12 + decisions)
         return Work(size, 3 * size, size + (offered * each + sums) * len(self.catalogue.places))
+
+
+def _with_tails(normals: Tensor) -> tuple[Tensor, Tensor]:
+    """Standard Normal points `[N, W]`, then the same with one element of each stretched, and weights for all."""
+    count, width = normals.shape
+    elements = (torch.arange(count, device=normals.device) * width // count)[:, None]
+    both = torch.cat([normals, normals.scatter(1, elements, STRETCH * normals.gather(1, elements))])
+    ratios = (both.square() * (1 - STRETCH**-2) / 2).exp() / STRETCH
+    return both, 1 / (count + ratios @ elements[:, 0].bincount(minlength=width).double())
 
 
 def _merged(mask: Tensor | None, own: Tensor, others: Tensor) -> Tensor:

@@ -56,6 +56,19 @@ class Kernel:
     def key(self) -> Any:
         return self.layout, tuple((reading.block, reading.signature) for reading in self.readings)
 
+    @cached_property
+    def pooled(self) -> "Kernel":
+        """A kernel that teaches the same, with one total for all the counts of each Beta or Gamma block."""
+        totals: dict[tuple[str, int], float] = {}
+        others = [reading for reading in self.readings if reading.family not in ("beta", "gamma")]
+        for reading in (reading for reading in self.readings if reading.family in ("beta", "gamma")):
+            totals[reading.family, reading.block] = totals.get((reading.family, reading.block), 0) + reading.terms[0]
+        # Normal readings refer to earlier elements by their places.
+        if len(totals) + len(others) == len(self.readings) or any(reading.family == "normal" for reading in others):
+            return self
+        pools = [Reading(*home, (total, 0.0) if home[0] == "beta" else (total,)) for home, total in totals.items()]
+        return Kernel(self.layout, (*pools, *others))
+
 
 class Reader:
     """Matches probed outcomes and parameters with the prior's blocks."""

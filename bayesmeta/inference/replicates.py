@@ -1,21 +1,14 @@
-"""Standard errors and bias from half-samples of a population's islands, and effort that adapts to them."""
+"""Standard errors and bias from half-samples of a population's islands."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 
 from ..core.estimates import Estimate
-from ..core.seeds import derive
-from ..inference.population import ISLANDS, Population, Posterior
-from ..program.runner import Program
-
-RELATIVE_ERROR = 0.005
-MAX_WORLDS, MAX_WORLDS_IN_A_LOOP = 2**19, 2**13
-MAX_ENTRIES = 2**24  # of any one table
-WORK = 1.6e8  # table entries in all, which take a few seconds
+from .population import ISLANDS, Population
 
 
 def _halves(islands: int) -> torch.Tensor:
@@ -101,61 +94,6 @@ class Replicated:
         value = whole - bias * (2 if bias < 0 else 1)
         variance *= (ISLANDS - 1) / (ISLANDS - 3)  # that of Student's t, as the spread is itself estimated
         return Estimate(value if self.signed else max(value, 0.0), math.sqrt(variance + bias**2 + self.slack**2))
-
-
-Measure = Callable[[Population, Sequence[Hashable], int], dict[Hashable, Replicated]]
-
-
-def _possible(population: Population) -> Population:
-    if not population.exact or population.weights.all():
-        return population
-    rows = population.weights.nonzero()[:, 0]
-    return Population(population.worlds.take(rows), population.weights[rows], 1, exact=True)
-
-
-def refined(
-    program: Program,
-    posterior: Posterior,
-    measure: Measure,
-    keys: Sequence[Hashable],
-    seed: int,
-    width: float,
-) -> dict[Hashable, Replicated]:
-    """`measure` on the worlds at hand, and again on as many as the leading values need.
-
-    `width` is a guess at the table entries for each world and key.
-    """
-    population = _possible(posterior.population(None, derive(seed, "pilot")))
-    pilot = max(1024, int(min(MAX_ENTRIES / width, 2 * WORK / width / len(keys))))
-    if not population.exact and len(population.worlds) > 2 * pilot:
-        population = posterior.population(pilot, derive(seed, "pilot"))
-    looped = program.mapper.looped()
-    found = measure(population, keys, derive(seed, 0))
-    slow = program.mapper.looped() != looped or (not population.exact and program.prior.loops)
-    for stage in range(1, 3):
-        open_ = {key: result for key, result in found.items() if 0 < result.estimate.stderr < math.inf}
-        if population.exact or not open_:
-            break
-        top = max(abs(result.estimate.value) for result in open_.values())
-        wanted = RELATIVE_ERROR * top + 1e-300
-        size = len(population.worlds)
-        again = {k: r for k, r in open_.items() if r.estimate.stderr > wanted or r.least > size}
-        leading = [r for r in again.values() if r.estimate.upper >= top / 3]
-        if not leading and not any(result.least > size for result in again.values()):
-            break
-        needed = max((1.3 * size * min(r.estimate.stderr / wanted, 1e3) ** 2 for r in leading), default=0)
-        widths = [result.width for result in again.values()]
-        limits = (
-            max(needed, 2 * size, *(result.least for result in again.values())),
-            MAX_WORLDS_IN_A_LOOP if slow else MAX_WORLDS,
-            getattr(posterior, "affordable", math.inf),
-            min(MAX_ENTRIES / max(widths), 2 * MAX_ENTRIES / program.prior.breadth, WORK / sum(widths)),
-        )
-        if min(limits) < (1.5 if stage == 1 else 3) * size:
-            break
-        population = posterior.population(int(min(limits)) // 1024 * 1024 or 1024, derive(seed, "more", stage))
-        found |= measure(population, list(again), derive(seed, stage))
-    return found
 
 
 def chosen_fairly(found: Mapping[Hashable, Replicated], costs: Mapping[Hashable, float]) -> dict[Hashable, Estimate]:

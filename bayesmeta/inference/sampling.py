@@ -1,0 +1,126 @@
+"""Draws as many worlds as a value needs to reach its precision."""
+
+import math
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from ..core import arguments
+from ..core.errors import ArgumentError
+from ..core.history import History
+from ..core.seeds import derive
+from ..program.runner import Program
+from .population import Population, Sampler
+from .replicates import Replicated
+
+PRECISION = 0.005
+MAX_WORLDS, MAX_WORLDS_IN_A_LOOP = 2**19, 2**13
+MAX_ENTRIES = 2**24  # of any one table
+WORK = 1.6e8  # table entries in all, which take a few seconds
+# A precision that was asked for may take samples this many times larger, and this many of them.
+LARGER, MAX_SAMPLES = 4, 64
+UNBOUNDED = (
+    "The expected regret seems to be infinite: ever rarer worlds go on adding to it, as with a Cauchy prior and a "
+    "linear utility. Sampled values therefore have infinite errors. Bound the utility, or use a lighter tail."
+)
+
+Results = dict[Hashable, Replicated]
+Measure = Callable[[Population, Sequence[Hashable], int], Results]
+
+
+def checked_precision(precision: object) -> float | None:
+    """The user's `precision`, which is a share or None."""
+    if precision is not None and not 0 < arguments.real("precision", precision) < 1:
+        raise ArgumentError(f"precision is a share of the value, between 0 and 1, such as 0.001; not {precision!r}.")
+    return None if precision is None else arguments.real("precision", precision)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Where a sampled value gets its worlds, and how hard it tries.
+
+    Attributes:
+        precision: The standard error that the user asked for, as a share of the highest value.
+        bounded: False if the stakes seem to have no finite mean, so that no sample can bound its error.
+        leader: The column of the Bayes decision, if a closed form gives it.
+    """
+
+    program: Program
+    sampler: Sampler
+    history: History
+    seed: int
+    precision: float | None = None
+    bounded: bool = True
+    leader: int | None = None
+
+    def refined(self, measure: Measure, keys: Sequence[Hashable], width: float) -> Results:
+        """`measure` on the worlds at hand, and again on as many as the leading values need.
+
+        `width` is a guess at the table entries for each world and key.
+        """
+        program, seed = self.program, self.seed
+        population = _possible(self.sampler.population(None, derive(seed, "pilot")))
+        pilot = max(1024, int(min(MAX_ENTRIES / width, 2 * WORK / width / len(keys))))
+        if not population.exact and len(population.worlds) > 2 * pilot:
+            population = self.sampler.population(pilot, derive(seed, "pilot"))
+        looped = program.mapper.looped()
+        found = measure(population, keys, derive(seed, 0))
+        if not self.bounded:
+            warnings.warn(UNBOUNDED, RuntimeWarning, stacklevel=2)
+            return {key: result.widened(math.inf) for key, result in found.items()}
+        slow = program.mapper.looped() != looped or (not population.exact and program.prior.loops)
+        size, larger = len(population.worlds), LARGER if self.precision else 1
+        for stage in () if population.exact else (1, 2):
+            again, growth = self._imprecise(found, size)
+            if not again:
+                break
+            widths = [found[key].width for key in again]
+            wanted = min(
+                max(1.3 * size * growth, 2 * size, *(found[key].least for key in again)),
+                larger * min(MAX_WORLDS_IN_A_LOOP if slow else MAX_WORLDS, self.sampler.affordable, WORK / sum(widths)),
+                larger * min(MAX_ENTRIES / max(widths), 2 * MAX_ENTRIES / program.prior.breadth),
+            )
+            if wanted < (1.5 if stage == 1 else 3) * size:
+                break
+            size = int(wanted) // 1024 * 1024 or 1024
+            found |= measure(self.sampler.population(size, derive(seed, "more", stage)), again, derive(seed, stage))
+        return self._pooled(measure, found, size) if self.precision else found
+
+    def _imprecise(self, found: Results, size: float) -> tuple[list[Hashable], float]:
+        """The keys that need more than `size` worlds, and by what factor the leading ones do."""
+        open_ = {key: result for key, result in found.items() if 0 < result.estimate.stderr < math.inf}
+        top = max(
+            (abs(result.estimate.value) for result in found.values() if result.estimate.value < math.inf), default=0
+        )
+        wanted = (self.precision or PRECISION) * top + 1e-300
+        again = {key: result for key, result in open_.items() if result.estimate.stderr > wanted or result.least > size}
+        leading = [result.estimate.stderr for result in again.values() if result.estimate.upper >= top / 3]
+        if not leading and not any(result.least > size for result in again.values()):
+            return [], 0.0
+        return list(again), min(max(leading, default=0.0) / wanted, 1e3) ** 2
+
+    def _pooled(self, measure: Measure, found: Results, size: int) -> Results:
+        """Doubles the number of samples averaged, until the values are precise or their errors stop falling."""
+        samples, (keys, _) = 1, self._imprecise(found, math.inf)
+        while keys and samples < MAX_SAMPLES:
+            seeds = [derive(self.seed, "pooled", number) for number in range(samples, 2 * samples)]
+            more = [measure(_possible(self.sampler.population(size, seed)), keys, seed) for seed in seeds]
+            before, samples = found, 2 * samples
+            found = found | {key: _mean([found[key], _mean([each[key] for each in more])]) for key in keys}
+            falling = lambda key: samples < 8 or found[key].estimate.stderr < 0.97 * before[key].estimate.stderr  # noqa: B023
+            keys = [key for key in self._imprecise(found, math.inf)[0] if key in keys and falling(key)]
+        return found
+
+
+def _mean(results: Sequence[Replicated]) -> Replicated:
+    values = torch.stack(torch.broadcast_tensors(*(result.values for result in results))).mean(0)
+    return replace(results[0], values=values, slack=sum(result.slack for result in results) / len(results))
+
+
+def _possible(population: Population) -> Population:
+    if not population.exact or population.weights.all():
+        return population
+    rows = population.weights.nonzero()[:, 0]
+    return Population(population.worlds.take(rows), population.weights[rows], 1, exact=True)
