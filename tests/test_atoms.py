@@ -115,6 +115,18 @@ def information(probs):
     return special.entr(probs.mean(0)).sum() - special.entr(probs).sum(1).mean()
 
 
+@pytest.mark.parametrize(("prior", "values"), [(uniform, GATES), (on_grid, GATES[10::20])])
+@pytest.mark.parametrize("gate", [lambda g: g, lambda g: 0.995 + 0 * g], ids=["informative", "nearly always"])
+def test_values_count_the_atom_as_a_mass(prior, values, gate):
+    belief = bm.infer(problem_of(prior, draws(lambda g: inflated(dist.Normal(g, 1.0), gate(g)))), seed=0)
+    probs = table(gate(values), values)
+    for found, truth in [
+        (bm.myopic_voc(belief, seed=0)["look"], value(probs, values - 0.5)),
+        (bm.information_gain(belief, seed=0)["look"], information(probs)),
+    ]:
+        assert abs(found.value - truth) < 4 * found.stderr < 0.2 * truth
+
+
 def test_values_of_vectors_and_of_two_looks():
     law = lambda g: inflated(dist.Normal(0.0, 0.01), g)  # only the number of zeros says anything
     probs = stats.binom.pmf(np.arange(3), 2, GATES[:, None])
@@ -125,6 +137,13 @@ def test_values_of_vectors_and_of_two_looks():
     found = bm.information_gain(belief, seed=0)["look"]
     assert abs(found.value - information(probs)) < 4 * found.stderr < 0.2 * information(probs)
     found = bm.dynamic_voc(bm.infer(problem_of(uniform, draws(law)), seed=0), bm.Budget(2), seed=0)["look"]
+    assert abs(found.value - truth) < 4 * found.stderr < 0.2 * truth
+
+
+def test_information_of_a_sharp_vector():
+    law = lambda g: inflated(dist.Normal(g * tensor([1.0, 0.0]), tensor([1e-4, 1.0])), 0.5).to_event(1)
+    found = bm.information_gain(bm.infer(problem_of(uniform, draws(law)), seed=0), seed=0)["look"]
+    truth = -stats.norm(0, 1e-4).entropy() / 2
     assert abs(found.value - truth) < 4 * found.stderr < 0.2 * truth
 
 

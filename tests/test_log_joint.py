@@ -137,6 +137,14 @@ def test_a_masked_latent_reaches_a_wide_or_distant_likelihood(noise, seen):
     assert_moments(bm.infer(problem, [("look", seen)], particles=512, seed=0), seen, noise**2)
 
 
+def test_a_masked_latent_widens_without_gradients():
+    without = lambda x: x + 0 * torch.igamma(x.abs() + 1, tensor(1.0))
+    problem = problem_of(masked(standard), lambda x, c: pyro.sample("y", dist.Normal(without(x), 30.0)))
+    belief = bm.infer(problem, [("look", 5.0)], particles=512, seed=0)
+    assert not belief.diagnostics["gradients"]
+    assert_moments(belief, 5.0, 900.0)
+
+
 def test_a_study_advises_from_a_flat_prior_once_it_has_data():
     study = bm.Study(
         problem_of(masked(standard)), bm.Budget(0), history=[("look", 4.0)], inference={"particles": 512}, seed=0

@@ -156,7 +156,7 @@ class Mover:
             blind = cloud.slope is None
             if (blind or thorough) and target.free <= MAX_MIXTURE_DIMS:
                 cloud = self.independent(cloud, 2)
-                blind &= self.acceptance < 0.3
+                blind &= self.acceptance < 0.3 or target.widens  # fitted proposals keep a cloud as narrow as it is
             for _ in range(min(16, 2 + target.free // 2) if blind else thorough):
                 cloud = self.differential(cloud)
         if target.ranges:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import NormalDist
 
 import torch
 
@@ -18,6 +19,7 @@ from .population import Population
 
 BINS = 96
 PREDICTIVE_DRAWS = 2**14
+MORE_DRAWS = 16  # the most by which draws are multiplied where atoms take nearly all of them
 MAX_EXACT_ENTRIES = 2**26
 MAX_EXACT_OUTCOMES = 2**16
 MEMBERS = 6  # draws that stand for each box of outcomes
@@ -120,14 +122,22 @@ class _Tabulator:
         nodes, widths = self._with_atoms() if self._kernel.atoms else _rule(self._draws[:, 0], self.bins, self.seed)
         masses = self._scores(nodes[:, None]).T.exp().mul_(widths)
         defect = float(self.population.attention @ (masses.sum(1) - 1).abs())
-        return self._normalised(nodes[:, None], masses, widths, defect) if defect < RESOLVED else None
+        if not defect < RESOLVED:
+            return None
+        if self._kernel.atoms:  # they are exact, so the density takes just what they leave
+            smooth = widths > ATOM_WIDTH
+            left, found = (1 - masses[:, ~smooth].sum(1)).clamp_min(0), masses[:, smooth].sum(1)
+            masses[:, smooth] *= (left / found.clamp_min(1e-200))[:, None]
+            unseen = 1 / (MORE_DRAWS * PREDICTIVE_DRAWS)  # the mass beyond the farthest draw
+            defect = (defect + unseen) / max(float(self.population.attention @ left), unseen / RESOLVED)
+        return self._normalised(nodes[:, None], masses, widths, defect)
 
     def _with_atoms(self) -> tuple[torch.Tensor, torch.Tensor]:
         """A node for each atom, and a rule for the density beside them, however little of the mass that holds."""
         draws = self._draws[:, 0]
         values, counts = draws.unique(return_counts=True)
         atoms = torch.cat([values[counts > 1], values.new_zeros(1)]).unique()
-        factor = min(16, len(draws) // int((counts == 1).sum() + 1))
+        factor = min(MORE_DRAWS, len(draws) // int((counts == 1).sum() + 1))
         if factor > 4 and not self.program.loops_in(self.computation, self.history):
             draws = self._simulate(systematic(self.population.weights, factor * len(draws), self.seed))[:, 0]
         rest = draws[~torch.isin(draws, atoms)]
@@ -185,7 +195,8 @@ def _rule(draws: torch.Tensor, bins: int, seed: int) -> tuple[torch.Tensor, torc
     Nodes are even in the Normal score of the predictive, as a rare outcome is often the one that matters.
     """
     ordered, whole = draws.sort().values, bool((draws % 1 == 0).all())
-    knots = torch.linspace(-3.6, 3.6, 25, dtype=torch.float64, device=draws.device)
+    reach = min(3.6, NormalDist().inv_cdf(max(0.7, 1 - 2.5 / len(draws))))  # as far out as the draws show
+    knots = torch.linspace(-reach, reach, 25, dtype=torch.float64, device=draws.device)
     heights = ordered[(torch.special.ndtr(knots) * len(draws)).long()]
     steps = (torch.arange(bins, dtype=torch.float64, device=draws.device) + derive(seed) % 1000 / 1000) / bins
     place = (10 * steps - 5 - knots[0]) / (knots[1] - knots[0])

@@ -87,14 +87,15 @@ class _Gauge:
                     return costlier(found, kernel)
         sites = columns(population.worlds.sites)
         rows = neighbours.subsample(population, sites @ torch.arange(1, sites.shape[1] + 1).to(sites).sqrt())
+        points, change = neighbours.without_atoms(shown[rows], kernel.densities or () if kernel.atoms else (), seed)
         if self.values is not None or kernel.sampled:
             values = columns(population.worlds.theta) if self.values is None else self.values
-            return neighbours.mutual_information(population, shown[rows], values[rows], seed)
+            return neighbours.mutual_information(population, points, values[rows], seed)
         own = [
             program.log_likelihood(population.worlds.take(some), computation, history, shown[some], rough=True).diag()
             for some in rows.split(256)
         ]
-        return neighbours.information_from_entropy(population, shown[rows], torch.cat(own), seed)
+        return neighbours.information_from_entropy(population, points, torch.cat(own) + change, seed)
 
     def _from_table(self, table: KernelTable, kernel: Kernel, seed: int) -> Replicated:
         probs, exact = table.probs, self.population.exact

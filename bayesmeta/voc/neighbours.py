@@ -1,17 +1,18 @@
 """Information from samples alone, by nearest neighbours, where likelihoods are too sharp or don't exist."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
 
-from ..core.seeds import generator
+from ..core.seeds import derive, generator
 from ..inference.cells import standardised
 from ..inference.mixture import uniform
 from ..inference.particles import thinned
 from ..inference.population import Population
 from ..inference.replicates import Replicated, Replicator
+from ..program.compounds import ATOM
 
 POINTS = 2**15
 NEIGHBOURS = (4, 16)
@@ -31,6 +32,22 @@ def subsample(population: Population, distinct: torch.Tensor) -> torch.Tensor:
 def _dithered(values: torch.Tensor, seed: int) -> torch.Tensor:
     """Whole numbers spread over their unit cell, which changes neither entropy nor information."""
     return values + (values % 1 == 0).all(0) * uniform(values, generator(seed, values.device))
+
+
+def without_atoms(outcomes: torch.Tensor, columns: Iterable[int], seed: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Outcomes whose atoms in `columns` are each spread over an interval of their own, which loses no information;
+    and what that adds to each row's log likelihood."""
+    outcomes, change = outcomes.clone(), outcomes.new_zeros(len(outcomes))
+    offsets = uniform(outcomes, generator(derive(seed, "atoms"), outcomes.device))
+    for column in columns:
+        values = outcomes[:, column]
+        distinct, places, counts = values.unique(return_inverse=True, return_counts=True)
+        atoms = (counts > 1) | (distinct % 1 == 0)
+        width = distinct.quantile(0.9) - distinct.quantile(0.1) if len(distinct) > 1 else values.new_ones(())
+        spread = distinct[-1] + width * (atoms.cumsum(0)[places] + offsets[:, column])
+        outcomes[:, column] = torch.where(atoms[places], spread, values)
+        change -= atoms[places] * (ATOM + width.log())
+    return outcomes, change
 
 
 def _replicated(population: Population, terms: Callable[[int], np.ndarray]) -> Replicated:

@@ -12,7 +12,7 @@ from ..inference.replicates import Replicated
 from ..inference.risk import Leads
 from ..inference.sampling import Sampling
 from ..inference.stakes import Stakes, best_value
-from ..inference.tables import KernelTable
+from ..inference.tables import ATOM_WIDTH, KernelTable
 from ..program.rows import distinct_rows, rounded
 from .continuous import REGRESSION_WORLDS, by_regression
 from .identifiers import refuse_identifiers
@@ -141,7 +141,8 @@ def by_quadrature(found: Replicated, kernel: KernelTable, parts: torch.Tensor) -
     The trapezoid rule errs mostly where the decision changes, by up to the change of slope times h² / 12.
     """
     assert kernel.widths is not None
-    nodes, widths = kernel.outcomes[:, 0], kernel.widths
+    smooth = kernel.widths > ATOM_WIDTH  # an atom's part is exact
+    nodes, widths, parts = kernel.outcomes[smooth, 0], kernel.widths[smooth], parts[smooth]
     squares = widths**2 - float((nodes % 1 == 0).all())  # consecutive counts leave nothing out
     bends = ((parts / widths).diff() / nodes.diff()).diff().abs() * squares[1:-1] / 12
     missed = max(kernel.defect / 2, 3e-5) * abs(float(found.values[0]))
