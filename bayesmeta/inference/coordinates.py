@@ -13,7 +13,7 @@ import torch
 from torch import distributions as td
 
 from ..core.errors import InferenceError
-from ..program.laws import (
+from ..program.distributions import (
     PENALTY,
     core,
     draw,

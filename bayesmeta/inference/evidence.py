@@ -8,8 +8,8 @@ import torch
 from ..core.errors import ModelError
 from ..core.history import History
 from ..program.batching import Guarded
+from ..program.distributions import shape_of
 from ..program.kernel import LOOSE, Kernel, close
-from ..program.laws import shape_of
 from ..program.plans import Plan
 from ..program.runner import Program
 from ..program.sandbox import sandbox

@@ -7,7 +7,7 @@ import torch
 
 from ..core.seeds import generator
 from .mixture import Mixture, noise, uniform
-from .target import Cloud, Target
+from .target import Particles, Target
 
 ACCEPTANCE = 0.8
 MAX_LEAPS = 24
@@ -46,21 +46,21 @@ class Mover:
         self.stream = generator(seed, target.program.device)
         self.beta, self.acceptance = 1.0, 1.0
 
-    def _accept(self, cloud: Cloud, proposal: Cloud, correction: torch.Tensor | float = 0.0) -> Cloud:
+    def _accept(self, cloud: Particles, proposal: Particles, correction: torch.Tensor | float = 0.0) -> Particles:
         ratio = (proposal.base - cloud.base) + self.beta * (proposal.gain - cloud.gain) + correction
         accepted = uniform(ratio, self.stream).log() < ratio
         self.acceptance = float(accepted.double().mean())
         return cloud.replaced(accepted, proposal)
 
     def _try(
-        self, cloud: Cloud, free: torch.Tensor, whole: torch.Tensor, correction: torch.Tensor | float = 0.0
-    ) -> Cloud:
+        self, cloud: Particles, free: torch.Tensor, whole: torch.Tensor, correction: torch.Tensor | float = 0.0
+    ) -> Particles:
         return self._accept(cloud, self.target.evaluate(free, whole, cloud.centred), correction)
 
-    def _partners(self, cloud: Cloud) -> torch.Tensor:
+    def _partners(self, cloud: Particles) -> torch.Tensor:
         return torch.randint(len(cloud), (2, len(cloud)), generator=self.stream, device=cloud.base.device)
 
-    def hamiltonian(self, cloud: Cloud) -> Cloud:
+    def hamiltonian(self, cloud: Particles) -> Particles:
         """One trajectory for each particle, or no move if the model has no gradient."""
         target, tuning = self.target, self.tuning
         if cloud.slope is None:
@@ -88,7 +88,7 @@ class Mover:
         tuning.steps[cloud.centred] = min(0.9, max(1e-4, step * change))
         return cloud
 
-    def independent(self, cloud: Cloud, repeats: int) -> Cloud:
+    def independent(self, cloud: Particles, repeats: int) -> Particles:
         """Proposals from a mixture fitted to the whole cloud."""
         centre, scale = cloud.free.mean(0), _deviations(cloud.free)
         mixture = Mixture((cloud.free - centre) / scale, self.stream)
@@ -98,7 +98,7 @@ class Mover:
             cloud = self._try(cloud, centre + scale * points, cloud.whole, correction)
         return cloud
 
-    def differential(self, cloud: Cloud) -> Cloud:
+    def differential(self, cloud: Particles) -> Particles:
         """A random walk along the difference of two other particles, in all coordinates or a few."""
         (a, b), free = self._partners(cloud), cloud.free
         share, size = uniform(free, self.stream, 2, len(cloud), 1)
@@ -109,14 +109,14 @@ class Mover:
         self.tuning.stride = min(2.0, max(1e-4, self.tuning.stride * math.exp(2 * (self.acceptance - 0.3))))
         return cloud
 
-    def jump(self, cloud: Cloud) -> Cloud:
+    def jump(self, cloud: Particles) -> Particles:
         """The whole difference of two other particles, which carries a particle from one mode to another."""
         a, b = self._partners(cloud)
         return self._try(
             cloud, cloud.free + cloud.free[a] - cloud.free[b], cloud.whole + cloud.whole[a] - cloud.whole[b]
         )
 
-    def redraw(self, cloud: Cloud) -> Cloud:
+    def redraw(self, cloud: Particles) -> Particles:
         """Redraw some discrete elements of few values from their frequencies in the cloud."""
         whole = cloud.whole
         low, high = whole.new_tensor(self.target.ranges).unbind(1)
@@ -135,7 +135,7 @@ class Mover:
         self.tuning.refresh = min(1.0, rate * math.exp(2 * (self.acceptance - 0.4)))
         return cloud
 
-    def walk(self, cloud: Cloud) -> Cloud:
+    def walk(self, cloud: Particles) -> Particles:
         """Step one discrete element, or move an amount from one to another, which keeps their total."""
         whole = cloud.whole
         first, second = torch.randint(whole.shape[1], (2, len(cloud), 1), generator=self.stream, device=whole.device)
@@ -147,7 +147,7 @@ class Mover:
         )
         return self._try(cloud, cloud.free, moved)
 
-    def sweep(self, cloud: Cloud, thorough: bool) -> Cloud:
+    def sweep(self, cloud: Particles, thorough: bool) -> Particles:
         """One round of the moves that suit the model. A `thorough` one adds jumps between modes."""
         target = self.target
         if target.free:
@@ -169,7 +169,7 @@ class Mover:
                     cloud = self.walk(cloud)
         return self.jump(cloud) if thorough else cloud
 
-    def switched(self, cloud: Cloud) -> Cloud:
+    def switched(self, cloud: Particles) -> Particles:
         """The same particles in the other coordinate system, if the two differ by more than scale."""
         if not systems_differ(cloud):
             return cloud
@@ -177,7 +177,7 @@ class Mover:
         other = self.target.evaluate(cloud.other, cloud.whole, not cloud.centred, self.beta)
         return other if other.base.isfinite().all() and other.other.isfinite().all() else cloud
 
-    def mix(self, cloud: Cloud, beta: float, memory: float, most: int) -> Cloud:
+    def mix(self, cloud: Particles, beta: float, memory: float, most: int) -> Particles:
         """Sweep until the correlation with where particles began is below `memory`, or stops falling."""
         self.beta = beta
         cloud = replace(cloud, slope=None)
@@ -198,7 +198,7 @@ class Mover:
         return cloud
 
 
-def systems_differ(cloud: Cloud) -> bool:
+def systems_differ(cloud: Particles) -> bool:
     """Whether the centred and non-centred coordinates differ by more than scale."""
     return bool((_correlations(cloud.free, cloud.other, 1.0) <= 1 - 1e-9).any())
 

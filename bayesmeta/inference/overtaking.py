@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ..core.estimates import Estimate
-from .batched.lines import excess, kinks
+from .batched.knowledge_gradient import excess, kinks
 from .stirling import deviance, remainder
 
 # The relative error that the quadrature aims for, and the most that still counts as exact.

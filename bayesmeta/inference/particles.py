@@ -13,7 +13,7 @@ from ..core.seeds import derive
 from ..program.worlds import Worlds
 from .moves import Mover, Tuning, systems_differ
 from .population import ISLANDS, Density, Population
-from .target import Cloud, Target
+from .target import Particles, Target
 
 # What growing a sample may cost, in the units of `Target.cost`.
 GROWTH_BUDGET = 1.6e6
@@ -36,7 +36,7 @@ def thinned(rows: torch.Tensor, count: int) -> torch.Tensor:
     return rows[..., torch.arange(count, device=rows.device) * rows.shape[-1] // count]
 
 
-def effective_size(cloud: Cloud) -> float:
+def effective_size(cloud: Particles) -> float:
     """The least effective sample size over all coordinates, from how much the islands' means disagree.
 
     Unlike one taken from weights, it sees duplicated particles and chains that are stuck.
@@ -49,7 +49,7 @@ def effective_size(cloud: Cloud) -> float:
     return min(float(len(cloud)), float((ISLANDS * columns.var(0) / between).min()))
 
 
-def densities_of(target: Target, draw: Callable[[int | None, int], Cloud]) -> list[Density]:
+def densities_of(target: Target, draw: Callable[[int | None, int], Particles]) -> list[Density]:
     """The density of `target` in each system of coordinates that differs, given a source of its particles."""
 
     def density(centred: bool) -> Density:
@@ -74,7 +74,7 @@ class ParticlePosterior:
 
     method: str
     target: Target
-    cloud: Cloud
+    cloud: Particles
     tuning: Tuning
     diagnostics: Mapping[str, Any]
     refit: Callable[["ParticlePosterior", History, int], Any]
@@ -101,7 +101,7 @@ class ParticlePosterior:
     def densities(self) -> list[Density]:
         return densities_of(self.target, self.drawn)
 
-    def drawn(self, size: int | None, seed: int) -> Cloud:
+    def drawn(self, size: int | None, seed: int) -> Particles:
         """About `size` particles. More than are at hand come from running each one on as a Markov chain."""
         device, held = self.target.program.device, len(self.cloud)
         if size is None or size == held:

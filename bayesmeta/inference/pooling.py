@@ -5,7 +5,7 @@ from typing import Any
 import pyro.distributions as dist
 import torch
 
-from ..program.laws import log_density
+from ..program.distributions import log_density
 
 # Families of one number whose parameters are all they hold.
 _POOLED = frozenset(

@@ -7,7 +7,7 @@ import torch
 
 from ..core.estimates import Estimate
 from .batched.correlated import Correlated
-from .batched.lines import ALIGNED, expected_maximum
+from .batched.knowledge_gradient import ALIGNED, expected_maximum
 from .batched.parts import Blocks
 from .batched.product import ProductBeliefs
 from .batched.symmetry import Branch, nested

@@ -8,7 +8,7 @@ from ..core.estimates import Estimate
 from .population import Population
 from .replicates import Replicated, Replicator
 from .sampling import Sampling
-from .stakes import Stakes, best_value
+from .utility_table import UtilityTable, best_value
 
 
 class Leads:
@@ -21,7 +21,7 @@ class Leads:
         before: Replicates of the value of deciding now.
     """
 
-    def __init__(self, population: Population, stakes: Stakes, leader: int | None = None) -> None:
+    def __init__(self, population: Population, stakes: UtilityTable, leader: int | None = None) -> None:
         self.population, self.sums, self.logarithmic = population, Replicator(population), stakes.logarithmic
         self.table, self.leader = stakes.table, leader
         if not self.logarithmic:
@@ -66,7 +66,7 @@ def sampled_risk(sampling: Sampling, regret: bool) -> Estimate:
     program, history = sampling.program, sampling.history
 
     def measure(population: Population, *_: object) -> dict:
-        leads = Leads(population, Stakes.of(program, population.worlds, history), sampling.leader)
+        leads = Leads(population, UtilityTable.of(program, population.worlds, history), sampling.leader)
         return {None: leads.regret() if regret else leads.loss()}
 
     return sampling.refined(measure, [None], len(program.problem.decisions_at(history)) or 8)[None].estimate

@@ -17,7 +17,7 @@ from .moves import Tuning
 from .observations import grouped
 from .particles import ParticlePosterior, densities_of, equally_weighted, island_size
 from .population import ISLANDS, Density, Population, Posterior
-from .target import Cloud, Target
+from .target import Particles, Target
 from .tempering import anneal, initial_cloud, island_weights, kept_share, resampled, wanted_size
 
 PARTICLES, PARTICLES_IN_A_LOOP, LEAST_PARTICLES = 4096, 1024, 512
@@ -82,7 +82,7 @@ def _fit(target: Target, particles: int | None, seed: int) -> ParticlePosterior:
     )
 
 
-def _anneal(target: Target, cloud: Cloud, tuning: Tuning, particles: int | None, seed: int) -> ParticlePosterior:
+def _anneal(target: Target, cloud: Particles, tuning: Tuning, particles: int | None, seed: int) -> ParticlePosterior:
     cloud, diagnostics = anneal(target, cloud, tuning, seed)
     return ParticlePosterior("smc", target, cloud, tuning, diagnostics, partial(_updated, particles))
 
@@ -155,7 +155,7 @@ class Reweighted:
         return Population(self.earlier.worlds, self._weights.flatten() / ISLANDS, ISLANDS)
 
     def densities(self) -> list[Density]:
-        def draw(size: int | None, seed: int) -> Cloud:
+        def draw(size: int | None, seed: int) -> Particles:
             cloud = self.earlier.cloud
             if size is None:
                 return resampled(cloud, self._weights, self.seed)
@@ -194,10 +194,10 @@ class PriorDraws:
         return equally_weighted(worlds, self.program.device)
 
     def densities(self) -> list[Density]:
-        def draw(size: int | None, seed: int) -> Cloud:
+        def draw(size: int | None, seed: int) -> Particles:
             size = island_size(size or (PARTICLES_IN_A_LOOP if self.program.prior.loops else PARTICLES))
             free, whole = target.draw(size, derive(self.seed, "coordinates", seed))
-            return Cloud(free, free, whole, free.new_zeros(size), free.new_zeros(size), None, False)
+            return Particles(free, free, whole, free.new_zeros(size), free.new_zeros(size), None, False)
 
         try:
             target = Target(self.program, History())

@@ -8,8 +8,8 @@ import torch
 
 from ..core.history import History
 from ..program.batching import LOOP, Guarded, UserCodeRaised, over_rows
+from ..program.distributions import PENALTY
 from ..program.kernel import LOOSE, Scoring
-from ..program.laws import PENALTY
 from ..program.promotion import varies
 from ..program.runner import Program
 from ..program.sandbox import sandbox
@@ -25,7 +25,7 @@ Position = tuple[torch.Tensor, torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Cloud:
+class Particles:
     """N particles. Their log density at inverse temperature β is `base + β * gain`.
 
     Attributes:
@@ -49,20 +49,20 @@ class Cloud:
     def density(self, beta: float) -> torch.Tensor:
         return self.base + beta * self.gain
 
-    def _combined(self, combine: Any, *others: "Cloud") -> "Cloud":
+    def _combined(self, combine: Any, *others: "Particles") -> "Particles":
         changed: dict[str, Any] = {}
         for name in (field.name for field in fields(self) if field.name != "centred"):
             values = [getattr(cloud, name) for cloud in (self, *others)]
             changed[name] = None if any(value is None for value in values) else combine(*values)
         return replace(self, **changed)
 
-    def take(self, rows: torch.Tensor) -> "Cloud":
+    def take(self, rows: torch.Tensor) -> "Particles":
         return self._combined(lambda values: values[rows])
 
-    def replaced(self, where: torch.Tensor, by: "Cloud") -> "Cloud":
+    def replaced(self, where: torch.Tensor, by: "Particles") -> "Particles":
         return self._combined(lambda old, new: torch.where(where[:, None] if old.dim() > 1 else where, new, old), by)
 
-    def joined(self, *others: "Cloud") -> "Cloud":
+    def joined(self, *others: "Particles") -> "Particles":
         return self._combined(lambda *values: torch.cat(values), *others)
 
     @property
@@ -172,7 +172,7 @@ class Target:
         centred: bool,
         beta: float | None = None,
         strict: int = 0,
-    ) -> Cloud:
+    ) -> Particles:
         """The particles at these coordinates, with the gradient at `beta` if that is given."""
         self.evaluations += 1
 
@@ -197,7 +197,7 @@ class Target:
                 base, gain = log_prior + sums[:, 0], sums[:, 1]
                 slope = self._slope(base + beta * gain, leaf) if wanted and beta is not None else None
             base = base.detach().nan_to_num(-math.inf, -math.inf, -math.inf)
-            pieces.append(Cloud(some, other.detach(), their_whole, base, gain.detach(), slope, centred))
+            pieces.append(Particles(some, other.detach(), their_whole, base, gain.detach(), slope, centred))
         return pieces[0].joined(*pieces[1:]) if len(pieces) > 1 else pieces[0]
 
     def _slope(self, density: torch.Tensor, free: torch.Tensor) -> torch.Tensor | None:

@@ -7,13 +7,13 @@ import torch
 
 from ..core.errors import HistoryError, InferenceError, ModelError
 from ..core.seeds import derive
-from ..program.laws import PENALTY
+from ..program.distributions import PENALTY
 from .moves import Mover, Tuning, whitening
 from .observations import impossible
 from .particles import effective_size
 from .population import ISLANDS
 from .tables import systematic
-from .target import Cloud, Target
+from .target import Particles, Target
 from .widening import Widening
 
 KEPT = 0.5  # the share of the effective size that survives a stage
@@ -27,7 +27,7 @@ def wanted_size(size: int) -> float:
     return min(WANTED_SIZE, size / 8)
 
 
-def initial_cloud(target: Target, size: int, seed: int) -> Cloud:
+def initial_cloud(target: Target, size: int, seed: int) -> Particles:
     """Prior draws; where the data rule many out, more are tried in their place."""
     cloud = target.evaluate(*target.draw(size, seed), False, strict=1)
     if cloud.violating.double().mean() < 0.5:
@@ -41,7 +41,7 @@ def initial_cloud(target: Target, size: int, seed: int) -> Cloud:
     return cloud.take(torch.arange(size, device=cloud.base.device).view(-1, ISLANDS).T.flatten())
 
 
-def island_weights(cloud: Cloud, rise: float) -> torch.Tensor:
+def island_weights(cloud: Particles, rise: float) -> torch.Tensor:
     """`[islands, n]`, each row summing to 1."""
     gains = cloud.gain.view(ISLANDS, -1)
     scores = rise * (gains - gains.amax(1, True))
@@ -52,7 +52,7 @@ def kept_share(weights: torch.Tensor) -> float:
     return float((1 / weights.square().sum(1)).mean()) / weights.shape[1]
 
 
-def _rise(cloud: Cloud, beta: float) -> float:
+def _rise(cloud: Particles, beta: float) -> float:
     """The greatest rise in β that keeps the set share of the effective size."""
     goal = KEPT * kept_share(island_weights(cloud, 0.0))
     if kept_share(island_weights(cloud, 1 - beta)) >= goal:
@@ -64,13 +64,15 @@ def _rise(cloud: Cloud, beta: float) -> float:
     return math.exp(low)
 
 
-def resampled(cloud: Cloud, weights: torch.Tensor, seed: int) -> Cloud:
+def resampled(cloud: Particles, weights: torch.Tensor, seed: int) -> Particles:
     each = weights.shape[1]
     starts = each * torch.arange(ISLANDS, device=weights.device)[:, None]
     return cloud.take((systematic(weights, each, seed) + starts).flatten())
 
 
-def _transported(target: Target, cloud: Cloud, beta: float, further: float) -> tuple[Cloud, torch.Tensor] | None:
+def _transported(
+    target: Target, cloud: Particles, beta: float, further: float
+) -> tuple[Particles, torch.Tensor] | None:
     """The cloud moved by one affine map to about where it belongs at `further`, and its exact weights there.
 
     Reweighting alone moves a cloud by about one deviation a stage, too slow for data far in the tail. None if
@@ -96,7 +98,7 @@ def _transported(target: Target, cloud: Cloud, beta: float, further: float) -> t
     return (moved, weights) if kept_share(weights) >= 0.8 * KEPT and not moved.violating.any() else None
 
 
-def anneal(target: Target, cloud: Cloud, tuning: Tuning, seed: int) -> tuple[Cloud, dict[str, Any]]:
+def anneal(target: Target, cloud: Particles, tuning: Tuning, seed: int) -> tuple[Particles, dict[str, Any]]:
     """Carry `cloud` from β = 0 to 1, and mix it there until the islands agree or effort runs out.
 
     Returns the cloud and its diagnostics.
@@ -146,7 +148,7 @@ def anneal(target: Target, cloud: Cloud, tuning: Tuning, seed: int) -> tuple[Clo
     return cloud, diagnostics
 
 
-def _without_violations(target: Target, cloud: Cloud, seed: int) -> Cloud:
+def _without_violations(target: Target, cloud: Particles, seed: int) -> Particles:
     """Restart islands that never met the data from those that did."""
     bad = cloud.violating
     if bad.all():
@@ -156,7 +158,7 @@ def _without_violations(target: Target, cloud: Cloud, seed: int) -> Cloud:
     return cloud.replaced(bad, cloud.take(systematic((~bad).double(), len(cloud), seed).flip(0)))
 
 
-def _unexplained(target: Target, cloud: Cloud) -> HistoryError | ModelError:
+def _unexplained(target: Target, cloud: Particles) -> HistoryError | ModelError:
     """The error for data that no particle explains, naming the first step at which none is left."""
     rows = torch.arange(0, len(cloud), max(1, len(cloud) // 256), device=cloud.base.device)
     worlds = target.worlds(cloud.free[rows], cloud.whole[rows], cloud.centred)

@@ -3,8 +3,8 @@
 import torch
 
 from ..core.errors import ModelError
-from ..program.laws import PENALTY
-from .target import Cloud, Target
+from ..program.distributions import PENALTY
+from .target import Particles, Target
 
 FARTHEST = -1e13  # below this log density in the bare prior, taking it out again leaves only rounding
 PATIENCE = 3
@@ -18,7 +18,7 @@ class Widening:
         self.target = target
         self._spreads = [0.0] * PATIENCE
 
-    def ceiling(self, cloud: Cloud, beta: float) -> float:
+    def ceiling(self, cloud: Particles, beta: float) -> float:
         """The greatest β for the next stage. Raises a `ModelError` if the particles are running off."""
         if not self.target.widens:
             return 1.0
@@ -34,7 +34,7 @@ class Widening:
         settled = (1 - beta) * spread < 0.2 and spread <= 1.2 * self._spreads[-1 - PATIENCE] + 1e-9
         return 1.0 if settled else (1 + beta) / 2
 
-    def _at_an_end(self, cloud: Cloud) -> bool:
+    def _at_an_end(self, cloud: Particles) -> bool:
         """Whether many particles have reached the limits of floating point, where few bare draws do."""
         rows = torch.arange(0, len(cloud), max(1, len(cloud) // 128), device=cloud.base.device)
         now = self.target.worlds(cloud.free[rows], cloud.whole[rows], cloud.centred).sites

@@ -41,7 +41,7 @@ class Allowance:
         # The depth that the growth can be trusted to last to.
         self.horizon = 0.0 if objective.needs_proof else float(root.budget.max()) / cost
         if price and self.horizon:
-            self.horizon = min(self.horizon, float(root.headroom().max()) / (16 * price * cost))
+            self.horizon = min(self.horizon, float(root.evpi_bound().max()) / (16 * price * cost))
         if root.done is not None:
             self.horizon = min(self.horizon, offered / 3)
         # Functions of the history may end the growth at any depth, so only a look ahead can tell.

@@ -102,7 +102,7 @@ class Backups:
 
     def _room(self, state: State) -> Tensor:
         """An upper bound on the gain from going on."""
-        return state.headroom() - self.objective.price * state.mdp.cheapest
+        return state.evpi_bound() - self.objective.price * state.mdp.cheapest
 
     def _considered(self, state: State, stops: Tensor, crowd: int) -> Tensor:
         considered = state.open

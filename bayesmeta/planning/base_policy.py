@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..core.objectives import Objective
 from ..episodes import HALT, net, pick
-from ..inference.batched.lines import excess
+from ..inference.batched.knowledge_gradient import excess
 from ..inference.batched.state import State
 from ..voc.blinkered import blinkered
 from ..voc.repeats import Coins
@@ -57,7 +57,7 @@ class BasePolicy:
         if self.guide == "blinkered":  # as a rate: over the weighted price exactly when the net value is positive
             price = self.cost_weight * objective.price
             return (price + blinkered(state, price, self.coins) / costs).clamp_min(0) * state.open
-        gaps, sds, worth = state.outlook()
+        gaps, sds, worth = state.normal_approximation()
         sds = sds * self.optimism if self.optimism != 1 else sds
         repeats: Tensor | float = 1.0
         if state.mdp.problem.repeat:

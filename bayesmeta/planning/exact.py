@@ -39,7 +39,7 @@ def solved(backups: Backups, fantasies: Fantasies, effort: Effort = SOLVING) -> 
         return found
     lower, upper = found
     if not lower.equal(upper):
-        stake = lower.amax(-1).abs() if backups.objective.needs_proof else states.headroom().nan_to_num(0, 0)
+        stake = lower.amax(-1).abs() if backups.objective.needs_proof else states.evpi_bound().nan_to_num(0, 0)
         if not effort.thorough or ((upper - lower).nan_to_num(0).amax(-1) > MAX_SLACK * stake).any():
             return TOO_LARGE
     return Exact(backups, fantasies, lower, upper)

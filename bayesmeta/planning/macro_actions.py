@@ -16,7 +16,7 @@ from ..core.seeds import generator
 from ..inference.batched.state import State
 from ..inference.batched.weighted import WeightedBeliefs
 from ..inference.families import quantile_index
-from ..inference.stakes import best_value
+from ..inference.utility_table import best_value
 from .base_policy import BasePolicy
 from .effort import BATCH_OVERHEAD, Effort
 

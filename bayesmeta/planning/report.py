@@ -59,7 +59,7 @@ def estimates(
 
 def _perfect_information(root: State, seed: int) -> float:
     """An upper bound on its value, with a margin for any sampling."""
-    beliefs, bound = root.beliefs, float(root.headroom())
+    beliefs, bound = root.beliefs, float(root.evpi_bound())
     if isinstance(beliefs, ProductBeliefs):
         if exact := exact_regret(beliefs):
             return min(bound, exact.upper)

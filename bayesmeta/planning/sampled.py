@@ -110,7 +110,7 @@ class Sampled(Plan):
             racing |= idle & (not state.fixed_decisions)  # no rate sees the worth of a decision not yet unlocked
         doubtful = (racing | (not state.mdp.static) | (idle & may_have_macros(state))) & state.open.any(-1)
         if not objective.needs_proof and doubtful.any():
-            hopeless = doubtful & (state.headroom() <= objective.price * state.mdp.cheapest)
+            hopeless = doubtful & (state.evpi_bound() <= objective.price * state.mdp.cheapest)
             settled = (state.last | ~state.open).all(-1) & (not effort.thorough)  # a last step is chosen myopically
             slots, doubtful = slots.masked_fill(hopeless, HALT), doubtful & ~hopeless & ~settled
         if not objective.stops_early and (slots == HALT).any():  # going on is free

@@ -16,7 +16,7 @@ from torch import distributions as td
 from torch.distributions import constraints
 
 from ..core import internals
-from .laws import (
+from .distributions import (
     PENALTY,
     WRAPPERS,
     Restated,

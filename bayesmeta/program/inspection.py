@@ -6,8 +6,8 @@ import torch
 from torch.utils._pytree import tree_map
 
 from .batching import Guarded, UserCodeRaised
+from .distributions import parameters
 from .kernel import Kernel
-from .laws import parameters
 from .plans import NoLikelihood
 from .prior import Prior
 from .promotion import Promotion

@@ -17,7 +17,7 @@ from ..core.problem import Problem
 from . import noise
 from .batching import Guarded, over_rows
 from .compounds import has_atoms
-from .laws import PENALTY, check_parameters, draw, dtype_of, shape_of, site_log_density
+from .distributions import PENALTY, check_parameters, draw, dtype_of, shape_of, site_log_density
 from .meaning import Meaning
 from .plans import Plan, find_plan
 from .promotion import Promotion, unwrapped

@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from .laws import shape_of
+from .distributions import shape_of
 from .promotion import ESCAPES, varies, writes_in_place
 from .sites import Supply
 from .supports import bounds, example, is_discrete, is_finite

@@ -11,7 +11,7 @@ from torch import distributions as td
 from ..core.errors import ModelError
 from ..core.internals import is_site
 from .compounds import Compound, anywhere, has_atoms, parts_of, restated
-from .laws import Unusable, core, expanded_core, family_of, log_density, shape_of
+from .distributions import Unusable, core, expanded_core, family_of, log_density, shape_of
 from .powers import raised, starting_law, with_power
 from .promotion import varies
 from .sites import Supply

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..core.errors import ModelError
-from .laws import core, shape_of, site_log_density
+from .distributions import core, shape_of, site_log_density
 from .promotion import across_worlds, unwrapped
 from .supports import bijection
 

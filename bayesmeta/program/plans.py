@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..core.errors import ModelError
-from .laws import shape_of
+from .distributions import shape_of
 from .lineage import COMPUTED, Lineage
 from .promotion import unwrapped
 from .sites import Supply

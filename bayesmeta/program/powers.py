@@ -6,7 +6,7 @@ import pyro.distributions as dist
 import torch
 from torch import distributions as td
 
-from .laws import WRAPPERS, log_density, log_odds, log_probs, shape_of
+from .distributions import WRAPPERS, log_density, log_odds, log_probs, shape_of
 
 
 def with_power(msg: Any) -> tuple[Any, torch.Tensor] | None:

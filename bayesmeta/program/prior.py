@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ..core.errors import ModelError
 from ..core.problem import Problem
 from .batching import LOOP, Mapper
-from .laws import check_parameters, core, draw, shape_of, site_log_density
+from .distributions import check_parameters, core, draw, shape_of, site_log_density
 from .meaning import Meaning
 from .powers import observed_score
 from .promotion import unwrapped

@@ -6,7 +6,7 @@ import torch
 from torch import distributions as td
 
 from ..core.seeds import derive, generator
-from .laws import core, dtype_of, expanded_core, is_plain_transform
+from .distributions import core, dtype_of, expanded_core, is_plain_transform
 
 SPARE_DIMENSIONS = 8
 

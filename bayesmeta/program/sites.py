@@ -17,7 +17,7 @@ from ..core.handlers import is_site, site_refused
 from ..core.internals import tree_leaves, tree_map
 from ..core.streams import draws_by_itself, global_states
 from .batching import UserCodeRaised
-from .laws import core, dtype_of, shape_of
+from .distributions import core, dtype_of, shape_of
 from .sandbox import streams
 from .supports import is_discrete, is_finite
 

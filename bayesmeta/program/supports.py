@@ -9,7 +9,7 @@ import torch
 from torch import distributions as td
 from torch.distributions import constraints
 
-from .laws import Unusable, core, dtype_of, element_support, expanded_core, log_density, shape_of
+from .distributions import Unusable, core, dtype_of, element_support, expanded_core, log_density, shape_of
 from .promotion import across_worlds
 
 _COUNT_VECTORS = (td.OneHotCategorical, td.Multinomial, dist.DirichletMultinomial)

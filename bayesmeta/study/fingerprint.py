@@ -21,7 +21,7 @@ from ..core.arguments import brief
 from ..core.history import History, Label
 from ..core.losses import TargetLoss
 from ..core.problem import Problem
-from ..program.laws import core, dtype_of, element_support, expanded_core, log_density, shape_of
+from ..program.distributions import core, dtype_of, element_support, expanded_core, log_density, shape_of
 from ..program.sandbox import sandbox
 from ..program.sites import as_tensors, run
 from ..program.supports import bijection, bounds, example, is_discrete

@@ -84,14 +84,14 @@ def _of_others(state: State, price: float, wanted: Tensor) -> Tensor:
         later = [own for p in pieces if (own := _listed(state.take(rows[p]), slots[p], price, allowance)) is not None]
         if len(later) == len(pieces):
             return values.index_put((rows, slots), torch.cat(later), accumulate=True)
-    if _has_outlook(state):
-        kinks = (x.expand(*wanted.shape, *x.shape[2:])[rows, slots] for x in state.outlook())
+    if _has_normal_approximation(state):
+        kinks = (x.expand(*wanted.shape, *x.shape[2:])[rows, slots] for x in state.normal_approximation())
         charges = price * state.actions.costs.expand_as(wanted)[rows, slots]
         values[rows, slots] += later_signal_value(*kinks, charges, _runs_left(state)[rows, slots])  # type: ignore[call-arg]
     return values
 
 
-def _has_outlook(state: State) -> bool:
+def _has_normal_approximation(state: State) -> bool:
     return state.fixed_decisions and not state.beliefs.logarithmic
 
 
@@ -107,7 +107,7 @@ def _listed(state: State, slots: Tensor, price: float, allowance: int) -> Tensor
         # Repeats multiply outcomes long before they merge, so the allowance is checked on the transitions.
         cut = spent[state.ids] > 2 * allowance
         later = torch.zeros_like(state.budget)
-        if cut.any() and _has_outlook(state):
+        if cut.any() and _has_normal_approximation(state):
             later[cut] = _as_signal(state.take(cut.nonzero()[:, 0]), slots[cut], price)
         parents, outcomes, probs = (x[~cut[parents]] for x in (parents, outcomes, probs))
         if not len(parents):
@@ -116,7 +116,7 @@ def _listed(state: State, slots: Tensor, price: float, allowance: int) -> Tensor
         children = state.take(parents).updated(slots[parents], outcomes)
         offered = (children.actions.labels == labels[children.ids, None]) & children.open
         slots = offered.max(-1).indices
-        going = offered.any(-1) & (children.headroom() > price * children.at(children.actions.costs, slots))
+        going = offered.any(-1) & (children.evpi_bound() > price * children.at(children.actions.costs, slots))
         keys = children.keys()
         if state.mdp.static:  # a run that can't change the belief is worth nothing, however often
             going &= (keys != state.keys()[parents]) | (probs < 1 - 1e-12)
@@ -134,6 +134,8 @@ def _listed(state: State, slots: Tensor, price: float, allowance: int) -> Tensor
 
 
 def _as_signal(state: State, slots: Tensor, price: float) -> Tensor:
-    gaps, sds, worth = (x[:, 0] for x in state.beliefs.outlook(state.at(state.actions.options, slots)[:, None]))
+    gaps, sds, worth = (
+        x[:, 0] for x in state.beliefs.normal_approximation(state.at(state.actions.options, slots)[:, None])
+    )
     charges = price * state.at(state.actions.costs, slots)
     return later_signal_value(gaps, sds, worth, charges, _runs_left(state).gather(1, slots[:, None])[:, 0])

@@ -15,7 +15,7 @@ from ..inference.particles import thinned
 from ..inference.population import Population
 from ..inference.replicates import Replicated, Replicator
 from ..inference.risk import Leads
-from ..inference.stakes import Stakes
+from ..inference.utility_table import UtilityTable
 from ..program.worlds import Worlds
 from .local_means import SIGNIFICANT, at_neighbours, by_half, corrected, in_cells
 from .regression import fitted
@@ -107,7 +107,7 @@ def _resimulated(leads: Leads, fits: Tensor, resimulator: Resimulator, seed: int
     """The misfit as re-simulation sees it, or None if a first test with a few donors finds none that matters."""
 
     def table(worlds: Worlds) -> Tensor:
-        utilities = Stakes.of(resimulator.program, worlds, resimulator.history).table
+        utilities = UtilityTable.of(resimulator.program, worlds, resimulator.history).table
         return utilities - utilities[:, leads.leader, None]
 
     def judged(most: int, donors: int) -> _Misfit:

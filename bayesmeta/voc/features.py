@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..inference.batched.lines import excess
+from ..inference.batched.knowledge_gradient import excess
 from ..inference.batched.mdp import PYTHON_CALL
 from ..inference.batched.parts import Blocks
 from ..inference.batched.product import ProductBeliefs
@@ -50,7 +50,7 @@ def features(state: State, seed: int) -> Features:
     else:
         perfect = torch.cat([_perfect(piece, seed) for piece in state.pieces(256)])
         signal = state.fixed_decisions and not beliefs.logarithmic
-        relevant = excess(*state.outlook()[:2]).sum(-1).minimum(perfect[:, None]) if signal else myopic
+        relevant = excess(*state.normal_approximation()[:2]).sum(-1).minimum(perfect[:, None]) if signal else myopic
         if state.mdp.static:
             useful = state.information() > 0
     relevant = relevant.maximum(myopic)
@@ -84,7 +84,7 @@ def _perfect(state: State, seed: int) -> Tensor:
         draws = beliefs.sample_utilities(FEWEST_DRAWS, seed)
         return (draws.amax(-1) - draws.take_along_dim(state.leaders[:, None, None], -1)[..., 0]).mean(-1)
     if state.fixed_decisions:
-        return state.headroom()
+        return state.evpi_bound()
     best = state.best()  # first, as it may add decisions
     return beliefs.weights.double() @ beliefs.tables.utilities.amax(-1) - best  # type: ignore[attr-defined]
 

@@ -15,8 +15,8 @@ from ..inference.cells import standardised
 from ..inference.population import Population
 from ..inference.replicates import Replicated, Replicator, chosen_fairly
 from ..inference.sampling import Results, Sampling
-from ..inference.stakes import Stakes, one_hot
 from ..inference.tables import KernelTable
+from ..inference.utility_table import UtilityTable, one_hot
 from ..program.kernel import Kernel, Scoring
 from ..program.rows import columns, distinct_rows, rounded
 from . import neighbours
@@ -59,7 +59,7 @@ class _Gauge:
                 self.classes, self.count, self.distinct = classes, len(distinct), distinct
 
     def _payoffs(self, table: torch.Tensor) -> Payoffs:
-        stakes = Stakes(tuple(range(table.shape[1])), table, logarithmic=True)
+        stakes = UtilityTable(tuple(range(table.shape[1])), table, logarithmic=True)
         return Payoffs(self.sampling, self.population, stakes)
 
     def gain(self, computation: Label, seed: int) -> Replicated:

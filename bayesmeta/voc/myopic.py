@@ -107,4 +107,4 @@ def _compound(beliefs: ProductBeliefs, option: int, seed: int, precision: float 
         if exact:
             return Estimate(float(value), exact=True)
         values.append(float(value))
-    return Estimate(float(np.mean(values)), max(error(), UNSEEN * float(beliefs.headroom()), 1e-300))
+    return Estimate(float(np.mean(values)), max(error(), UNSEEN * float(beliefs.evpi_bound()), 1e-300))

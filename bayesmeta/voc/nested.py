@@ -10,8 +10,8 @@ from ..core.history import History, Label
 from ..core.seeds import derive
 from ..inference.population import ISLANDS, Population
 from ..inference.replicates import Replicated, Replicator
-from ..inference.stakes import best_value
 from ..inference.tables import systematic
+from ..inference.utility_table import best_value
 from ..program.runner import Program
 from .local_means import by_half
 from .payoffs import Payoffs

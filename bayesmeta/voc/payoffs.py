@@ -11,8 +11,8 @@ from ..inference.population import Population
 from ..inference.replicates import Replicated
 from ..inference.risk import Leads
 from ..inference.sampling import Sampling
-from ..inference.stakes import Stakes, best_value
 from ..inference.tables import ATOM_WIDTH, KernelTable
+from ..inference.utility_table import UtilityTable, best_value
 from ..program.rows import distinct_rows, rounded
 from .continuous import REGRESSION_WORLDS, by_regression
 from .identifiers import refuse_identifiers
@@ -27,9 +27,9 @@ BEYOND_NODES = 3e-7  # the chance of an outcome past the last node of a quadratu
 class Payoffs(Leads):
     """The value of learning an outcome or a target, on one population."""
 
-    def __init__(self, sampling: Sampling, population: Population, stakes: Stakes | None = None) -> None:
+    def __init__(self, sampling: Sampling, population: Population, stakes: UtilityTable | None = None) -> None:
         self.sampling, self.program, self.history = sampling, sampling.program, sampling.history
-        stakes = stakes or Stakes.of(self.program, population.worlds, self.history)
+        stakes = stakes or UtilityTable.of(self.program, population.worlds, self.history)
         super().__init__(population, stakes, sampling.leader)
         self._columns = dict(zip(stakes.labels, stakes.table.unbind(1), strict=True))
         if not self.logarithmic and self.table.any():

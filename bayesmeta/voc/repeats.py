@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..inference.batched.hashing import row_keys
-from ..inference.batched.lines import excess
+from ..inference.batched.knowledge_gradient import excess
 
 # The lattice of a coin is quadratic in its trials, so it ends here.
 MAX_TRIALS = 400
@@ -97,7 +97,7 @@ def _best_stopping(a: Tensor, b: Tensor, rival: Tensor, trials: Tensor, charges:
 
 
 def later_signal_value(gaps: Tensor, sds: Tensor, worth: Tensor, charges: Tensor, runs: Tensor) -> Tensor:
-    """`[Q]`, what the option of further runs adds to the first, for an `Outlook` with kinks `[Q, J]`."""
+    """`[Q]`, what the option of further runs adds to the first, for an `NormalApproximation` with kinks `[Q, J]`."""
     worth = worth.clamp(1e-12, 1e15)
     after = lambda count: excess(gaps, sds * (count / (count + worth)).sqrt()[:, None]).sum(-1)
     # Past this many runs, not even a tie is worth one more.
@@ -132,7 +132,7 @@ def _on_grid(gaps: Tensor, sds: Tensor, worth: Tensor, charges: Tensor, runs: Te
     counts = (runs[:, None] ** ((stages - 1).float() / (STAGES - 1))).round().maximum(stages).minimum(runs[:, None])
     whole = (runs / (runs + worth))[:, None]
     variances = (counts / (counts + worth[:, None]) / whole).diff(prepend=whole * 0)
-    # An outlook lists the kinks on one side of the present mean, and then those on the other.
+    # A Normal approximation lists the kinks on one side of the present mean, and then those on the other.
     sides = torch.where(torch.arange(gaps.shape[1], device=gaps.device) < gaps.shape[1] / 2, 1.0, -1.0)
     stops = ((sds * sides * whole.sqrt())[..., None] * points - gaps[..., None]).clamp_min_(0).sum(1)
     smoothed = lambda values, stage: (

@@ -27,11 +27,11 @@ class Work(NamedTuple):
     step: float
 
 
-class Outlook(NamedTuple):
+class NormalApproximation(NamedTuple):
     """A Normal approximation of what repeating each option could be worth.
 
-    Learning its signal exactly is worth the summed `lines.excess` of `gaps` and `sds`, `[B, M, J]`. Running it n
-    times scales `sds` by sqrt(n / (n + worth)); `worth` is `[B, M]`.
+    Learning its signal exactly is worth the summed `excess` of `gaps` and `sds`, `[B, M, J]`. Running it n times
+    scales `sds` by sqrt(n / (n + worth)); `worth` is `[B, M]`.
     """
 
     gaps: Tensor
@@ -101,14 +101,14 @@ class Beliefs(ABC):
         """Whether `myopic` involves no sampling for this option."""
 
     @abstractmethod
-    def outlook(self, options: Tensor) -> Outlook: ...
+    def normal_approximation(self, options: Tensor) -> NormalApproximation: ...
 
     @abstractmethod
     def information(self, options: Tensor) -> Tensor:
         """`[B, M]` information about the whole world, in nats."""
 
     @abstractmethod
-    def headroom(self) -> Tensor:
+    def evpi_bound(self) -> Tensor:
         """`[B]`, a cheap upper bound on the value of perfect information."""
 
     @abstractmethod

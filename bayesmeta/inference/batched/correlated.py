@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..families import gaussian_information
 from ..gaussian import KNOWN, SquareRoot
-from .base import Outlook
+from .base import NormalApproximation
 from .hashing import row_keys
-from .lines import expected_maximum, main_kinks
+from .knowledge_gradient import expected_maximum, main_kinks
 from .parts import Readings
 
 # Updates kept apart beyond one for each coordinate, before they are folded together.
@@ -127,10 +127,10 @@ class Correlated:
         gaps, covariances, signals, noises = self._lines(means, readings)
         return expected_maximum(gaps, covariances.mul_((signals + noises + 1e-300).rsqrt()[..., None]))
 
-    def outlook(self, means: Tensor, readings: Tensor) -> Outlook:
+    def normal_approximation(self, means: Tensor, readings: Tensor) -> NormalApproximation:
         gaps, covariances, signals, noises = self._lines(means, readings)
         kinks = main_kinks(gaps, covariances.mul_((signals + 1e-300).rsqrt()[..., None]))
-        return Outlook(*kinks, torch.where(signals > 0, noises / signals, torch.inf))
+        return NormalApproximation(*kinks, torch.where(signals > 0, noises / signals, torch.inf))
 
     def information(self, readings: Tensor) -> Tensor:
         return gaussian_information(*self._gains(readings)[1:])

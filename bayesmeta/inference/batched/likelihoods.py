@@ -13,8 +13,8 @@ from ...core.losses import TargetLoss
 from ...core.seeds import derive
 from ...program.runner import Program
 from ..population import Population
-from ..stakes import Stakes
 from ..tables import KernelTable, tabulate
+from ..utility_table import UtilityTable
 from .hashing import row_keys
 
 STAND_IN_OUTCOMES = 48
@@ -112,7 +112,7 @@ class Tables:
         # Decisions that depend on the history have no regrets, and float32 would lose huge losses' differences.
         self.rough = not population.exact and not callable(program.problem.decisions)
         self.weights = population.weights.float() if self.rough else population.weights
-        stakes = Stakes.of(program, population.worlds, history)
+        stakes = UtilityTable.of(program, population.worlds, history)
         self.logarithmic = stakes.logarithmic
         self.columns = {decision: column for column, decision in enumerate(stakes.labels)}
         self._set_stakes(stakes.table)

@@ -16,10 +16,10 @@ from ...program.structure.readings import Reading
 from ..counts import DRAW_NODES, NODE_COST, NODES, Counts, beyond
 from ..families import Family, NormalFamily, Terms, stacked
 from ..gaussian import MILD, Gaussian
-from .base import Outlook, padded
+from .base import NormalApproximation, padded
 from .coefficients import Coefficients, in_order
 from .hashing import row_keys
-from .lines import excess, expected_maximum, kinks, main_kinks
+from .knowledge_gradient import excess, expected_maximum, kinks, main_kinks
 
 
 class Readings:
@@ -203,7 +203,7 @@ class Blocks:
                 values[faint] = _by_kinks(counts.take(rows), gaps[faint], slopes[faint])
         return values
 
-    def outlook(self, means: Tensor, readings: Tensor) -> Outlook:
+    def normal_approximation(self, means: Tensor, readings: Tensor) -> NormalApproximation:
         state, terms, blocks = self.select(readings)
         gaps, scores = self.stakes.contest(means, blocks)
         sds = self.family.spread(state, scores).sqrt()
@@ -216,7 +216,7 @@ class Blocks:
             gaps, sds = _allowing_for_bounds(gaps, sds, below, above)
         if scores.shape[-2] == 1 and gaps.shape[-1] > 2:
             sds = sds * scores[:, :, 0].sign()
-        return Outlook(*main_kinks(gaps, sds), self.family.worth(state, terms))
+        return NormalApproximation(*main_kinks(gaps, sds), self.family.worth(state, terms))
 
     def information(self, readings: Tensor) -> Tensor:
         return self.family.information(*self.select(readings)[:2])

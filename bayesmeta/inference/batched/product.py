@@ -16,11 +16,11 @@ from ...core.seeds import derive
 from ...program.structure.finder import Structure
 from ...program.structure.tracing import Unstructured
 from ..conjugate import ConjugatePosterior
-from .base import Beliefs, Branches, Keyer, Outlook, Uniforms, Work, padded
+from .base import Beliefs, Branches, Keyer, NormalApproximation, Uniforms, Work, padded
 from .catalogue import Catalogue
 from .coefficients import Coefficients
 from .correlated import Correlated
-from .lines import ALIGNED, expected_maximum
+from .knowledge_gradient import ALIGNED, expected_maximum
 from .parts import Blocks, Readings
 from .symmetry import ArmKeys, Symmetry
 
@@ -231,20 +231,20 @@ class ProductBeliefs(Beliefs):
         gains = switch[..., 0] + expected_maximum(top - moved, slopes[:, :1].expand_as(moved))
         return gains[:, 0] if exact else gains @ weights, exact
 
-    def outlook(self, options: Tensor) -> Outlook:
+    def normal_approximation(self, options: Tensor) -> NormalApproximation:
         """For an option with several readings, the kinks of all, at the worth of the most telling one."""
         if self.catalogue.uniform is not None:
-            return self.parts[self.catalogue.uniform].outlook(self.expected, options)
+            return self.parts[self.catalogue.uniform].normal_approximation(self.expected, options)
         nothing = self.expected.new_zeros(len(self), options.shape[1], 1)
         gaps, sds, worth = [nothing], [nothing], nothing[..., 0] + torch.inf
         for element in range(len(self.catalogue.places)):
             for number, mask, readings in self._users(options, element):
                 assert mask is not None
-                own = self.parts[number].outlook(self.expected, readings)
+                own = self.parts[number].normal_approximation(self.expected, readings)
                 gaps.append(own.gaps)
                 sds.append(own.sds * mask[..., None])
                 worth = torch.where(sds[-1].any(-1), 1 / (1 / worth + 1 / own.worth), worth)
-        return Outlook(torch.cat(gaps, -1), torch.cat(sds, -1), worth)
+        return NormalApproximation(torch.cat(gaps, -1), torch.cat(sds, -1), worth)
 
     def information(self, options: Tensor) -> Tensor:
         """By the chain rule, with median earlier elements: exact for one reading and for Gaussian vectors."""
@@ -267,7 +267,7 @@ class ProductBeliefs(Beliefs):
         pieces = torch.arange(len(self), device=self.expected.device).split(size)
         return torch.cat([measure(self.take(rows)) for rows in pieces])
 
-    def headroom(self) -> Tensor:
+    def evpi_bound(self) -> Tensor:
         return self._piecewise(ProductBeliefs._scarf_bound)
 
     def _scarf_bound(self) -> Tensor:

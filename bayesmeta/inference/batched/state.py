@@ -12,8 +12,8 @@ from torch import Tensor
 from ...core.history import History, Label
 from ...core.objectives import Objective, fits
 from ...program.runner import Program
-from ..stakes import best_value
-from .base import Beliefs, Keyer, Outlook, Uniforms
+from ..utility_table import best_value
+from .base import Beliefs, Keyer, NormalApproximation, Uniforms
 from .hashing import float_keys, mix, row_keys
 from .mdp import SAMPLED_OUTCOMES, ActionSet, MetaMDP
 
@@ -233,32 +233,36 @@ class State:
         size = self._rows * max(1, self.actions.options.shape[1] // (4 * options.shape[1]))
         if not self.mdp.labels:  # no computation has ever been available, so slot 0 is only a filler
             nothing = self.budget.new_zeros(len(self), options.shape[1])
-            return Outlook(nothing[..., None], nothing[..., None], nothing) if measure == "outlook" else nothing
+            return (
+                NormalApproximation(nothing[..., None], nothing[..., None], nothing)
+                if measure == "normal_approximation"
+                else nothing
+            )
         if len(self) <= size:
             return getattr(self.beliefs, measure)(options)
         results = [
             getattr(self.beliefs.take(rows), measure)(options if len(options) == 1 else options[rows])
             for rows in torch.arange(len(self), device=options.device).split(size)
         ]
-        if measure != "outlook":
+        if measure != "normal_approximation":
             return torch.cat(results)
         width = max(result.gaps.shape[-1] for result in results)
         gaps, sds = (
             torch.cat([torch.nn.functional.pad(r[n], (0, width - r[n].shape[-1])) for r in results]) for n in (0, 1)
         )
-        return Outlook(gaps, sds, torch.cat([result.worth for result in results]))
+        return NormalApproximation(gaps, sds, torch.cat([result.worth for result in results]))
 
-    def outlook(self) -> Outlook:
-        """`Beliefs.outlook` of the action set."""
-        return self._weighed("outlook", None)
+    def normal_approximation(self) -> NormalApproximation:
+        """`Beliefs.normal_approximation` of the action set."""
+        return self._weighed("normal_approximation", None)
 
     def information(self) -> Tensor:
         """`[B, M]` information gain of the action set."""
         return self._weighed("information", None)
 
-    def headroom(self) -> Tensor:
+    def evpi_bound(self) -> Tensor:
         """`[B]`, an upper bound on what all further computation could gain."""
-        return self.beliefs.headroom()
+        return self.beliefs.evpi_bound()
 
     def myopic(self, slots: Tensor | None = None) -> Tensor:
         """Gross myopic VOC of the action set `[B, M]`, or of `slots [B, J]`."""

@@ -15,11 +15,11 @@ from ...core.seeds import derive, generator
 from ...program.runner import Program
 from ..families import quantile_index
 from ..population import Population
-from ..stakes import best_value
-from .base import Beliefs, Branches, Keyer, Outlook, Uniforms, Work, padded
+from ..utility_table import best_value
+from .base import Beliefs, Branches, Keyer, NormalApproximation, Uniforms, Work, padded
 from .hashing import mix, row_keys, salts
+from .knowledge_gradient import main_kinks
 from .likelihoods import NEGLIGIBLE, LikelihoodTable, Tables
-from .lines import main_kinks
 
 # With fewer effective particles than this, a belief must be inferred afresh.
 MIN_EFFECTIVE = 100
@@ -197,7 +197,7 @@ class WeightedBeliefs(Beliefs):
     def exact_myopic(self, option: int) -> bool:
         return self.exact and self.tables.likelihood(option).kernel.exact
 
-    def outlook(self, options: Tensor) -> Outlook:
+    def normal_approximation(self, options: Tensor) -> NormalApproximation:
         mean, square, noise = self._sums("moments", options)[:, :, 0].double().unbind(-1)
         signal = square - mean**2
         signal = signal * (signal > (1e-12 if self.exact else 1e-5) * (square + noise))
@@ -206,14 +206,14 @@ class WeightedBeliefs(Beliefs):
         products = self._sums("signal", options, staked=True)[..., 0].double()
         covariances = products - products.take_along_dim(leader[:, None], -1) + gaps * mean[..., None]
         slopes = covariances * torch.where(signal > 0, signal.rsqrt(), 0.0)[..., None]
-        return Outlook(*main_kinks(gaps, slopes), torch.where(signal > 0, noise / signal, torch.inf))
+        return NormalApproximation(*main_kinks(gaps, slopes), torch.where(signal > 0, noise / signal, torch.inf))
 
     def information(self, options: Tensor) -> Tensor:
         probs, noise = (self._sums(f, options)[:, :, 0] for f in ("probs", "entropy"))
         gains = (torch.special.entr(probs).sum(-1) - noise[..., 0]).double()
         return gains * (gains > (1e-13 if self.exact else 1e-5))
 
-    def headroom(self) -> Tensor:
+    def evpi_bound(self) -> Tensor:
         if callable(self.tables.program.problem.decisions):  # one not yet met could be better without limit
             return torch.full_like(self.means[:, 0], torch.inf)
         return -best_value(self.means, self.logarithmic)

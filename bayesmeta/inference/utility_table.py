@@ -14,7 +14,7 @@ MAX_ENTRIES = 2**27
 
 
 @dataclass(frozen=True)
-class Stakes:
+class UtilityTable:
     """A table of utilities, where higher is better.
 
     Attributes:
@@ -28,7 +28,7 @@ class Stakes:
     logarithmic: bool = False
 
     @classmethod
-    def of(cls, program: Program, worlds: Worlds, history: History) -> "Stakes":
+    def of(cls, program: Program, worlds: Worlds, history: History) -> "UtilityTable":
         """The stakes of stopping after `history`."""
         loss = program.problem.loss
         if not isinstance(loss, TargetLoss):
