@@ -11,10 +11,11 @@ from study_problems import heavy_tailed
 
 import bayesmeta as bm
 from bayesmeta.core import seeds
+from bayesmeta.core.declined import Declined
 from bayesmeta.episodes import HALT
 from bayesmeta.inference.batched.state import State
 from bayesmeta.planning import dynamic, effort
-from bayesmeta.planning.plan import Appraisal, Declined, Plan
+from bayesmeta.planning.plan import Appraisal, Plan
 from bayesmeta.policies import Dynamic
 
 PARTICLES = {"method": "smc", "particles": 512}

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.declined import Declined
 from ..core.history import History, Label
 from ..core.seeds import derive
 from ..episodes import run_keys
@@ -20,7 +21,6 @@ from ..inference.belief import Belief
 from ..inference.conjugate import ConjugatePosterior
 from ..inference.families import quantile_index
 from ..program.runner import Program
-from ..program.structure.tracing import Unstructured
 from ..program.worlds import Worlds
 
 FIRST_RUNS = 8
@@ -40,9 +40,7 @@ class NormalNoise:
         posterior, labels = belief.posterior, belief.available
         if not isinstance(posterior, ConjugatePosterior) or belief.problem.reads_history or not labels:
             return None
-        try:
-            kernels = posterior.structure.kernels(labels, belief.history)
-        except Unstructured:
+        if isinstance(kernels := posterior.structure.kernels(labels, belief.history), Declined):
             return None
         if any([reading.family for reading in kernel.readings] != ["normal"] for kernel in kernels):
             return None

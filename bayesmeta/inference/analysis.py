@@ -9,12 +9,12 @@ import torch
 
 from ..core.arguments import brief
 from ..core.contexts import shielded
+from ..core.declined import Declined
 from ..core.errors import ArgumentError, InferenceError, ModelError
 from ..core.history import History
 from ..core.problem import Problem
 from ..program.changes.watch import Watch
 from ..program.structure.finder import Structure
-from ..program.structure.tracing import Unstructured
 from .conjugate import ConjugatePosterior
 from .engines import fit_nuts, fit_svi
 from .enumeration import EnumeratedPosterior
@@ -87,7 +87,7 @@ class Analysis:
     def linear(self) -> bool:
         """Whether the utility is already known to be linear."""
         prior = self._conjugate
-        return not isinstance(prior, str) and isinstance(vars(prior.structure).get("utility"), tuple)
+        return not isinstance(prior, Declined) and isinstance(vars(prior.structure).get("utility"), tuple)
 
     @staticmethod
     def _device(device: Any) -> torch.device:
@@ -102,11 +102,9 @@ class Analysis:
         return device
 
     @cached_property
-    def _conjugate(self) -> ConjugatePosterior | str:
-        try:
-            return ConjugatePosterior.from_prior(self.program, Structure(self.problem))
-        except Unstructured as reason:
-            return str(reason)
+    def _conjugate(self) -> ConjugatePosterior | Declined:
+        found = Structure.of(self.problem)
+        return found if isinstance(found, Declined) else ConjugatePosterior.from_prior(self.program, found)
 
     @cached_property
     def _enumerated(self) -> EnumeratedPosterior | None:
@@ -117,10 +115,9 @@ class Analysis:
         if method not in ("auto", "exact"):
             fit = {"smc": fit_smc, "nuts": fit_nuts, "svi": fit_svi}[method]
             return fit(self.program, history, particles, seed), f"method={method!r} was asked for"
-        try:
-            return self._closed_form(history), "the prior is conjugate to the kernels"
-        except Unstructured as error:
-            reason = str(error)
+        if not isinstance(found := self._closed_form(history), Declined):
+            return found, "the prior is conjugate to the kernels"
+        reason = found.reason
         if self._enumerated is None:
             reason += f"; and the world is continuous or has more than {MAX_ENUMERATED:,} values"
         elif self._noise_is_sampled(history):
@@ -137,24 +134,22 @@ class Analysis:
         steps = dict.fromkeys(self.problem.available(history)[:KERNELS_CHECKED], len(history)) | steps
         return any(self.program.kernel(computation, history[:step]).sampled for computation, step in steps.items())
 
-    def _closed_form(self, history: History) -> ConjugatePosterior:
-        """Raises `Unstructured` if there is none, or if enumeration would make more of the values exact."""
-        prior = self._conjugate
-        if isinstance(prior, str):
-            raise Unstructured(prior)
+    def _closed_form(self, history: History) -> ConjugatePosterior | Declined:
+        """It declines if there is none, or if enumeration would make more of the values exact."""
+        if isinstance(prior := self._conjugate, Declined):
+            return prior
         if self.closed:
             return prior.conditioned(history) if history else prior
         structure = prior.structure
         finite = list(structure.groups) == ["finite"]
         simple = finite and (self.problem.reads_history or len(structure.groups["finite"].prior) == 1)
         if simple and self._enumerated is not None:
-            raise Unstructured("enumeration is as quick")
-        try:
-            structure.kernels(available := self.problem.available(history), history)
-            if finite and isinstance(structure.utility, str) and self._enumerated is not None:
-                raise Unstructured(structure.utility)
-            self.closed = not self.problem.reads_history and len(available) == len(self.problem.computations)
-        except Unstructured:
+            return Declined("enumeration is as quick")
+        if isinstance(kernels := structure.kernels(available := self.problem.available(history), history), Declined):
             if not history or (finite and self._enumerated is not None):
-                raise
+                return kernels
+        elif finite and isinstance(structure.utility, Declined) and self._enumerated is not None:
+            return structure.utility
+        else:
+            self.closed = not self.problem.reads_history and len(available) == len(self.problem.computations)
         return prior.conditioned(history)

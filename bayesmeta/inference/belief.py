@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from ..core import arguments, seeds
+from ..core.declined import Declined
 from ..core.errors import HistoryError
 from ..core.estimates import Estimate, Values
 from ..core.history import History, Label, Step, label
@@ -127,7 +128,7 @@ class Belief:
         found = {**self.posterior.diagnostics, "engine": self.posterior.method, "reason": self._fit[1]}
         if isinstance(self.posterior, ConjugatePosterior):
             utility = self.posterior.structure.utility
-            found["utility"] = f"sampled: {utility}" if isinstance(utility, str) else "linear"
+            found["utility"] = f"sampled: {utility.reason}" if isinstance(utility, Declined) else "linear"
         return MappingProxyType(found)
 
     @cached_property
@@ -230,10 +231,9 @@ class Belief:
         (earlier, reason), settings = self._earlier, self._settings
         vars(self)["_earlier"] = (None, "")  # so that a long chain of updates doesn't keep every posterior
         if earlier is not None:
-            try:
-                return earlier.conditioned(self.history, self._seed("update")), reason
-            except Unstructured:
-                pass
+            later = earlier.conditioned(self.history, self._seed("update"))
+            if not isinstance(later, Declined):
+                return later, reason
         return settings.analysis.fit(self.history, settings.method, settings.particles, self._seed("fit"))
 
     def fitted(self) -> "Belief":
@@ -307,7 +307,7 @@ class Belief:
     def closed_forms(self) -> Iterator[ProductBeliefs]:
         """Fresh closed forms of this belief, the quickest first. A later one covers more kernels."""
         posterior = self.posterior
-        if isinstance(posterior, ConjugatePosterior) and not isinstance(posterior.structure.utility, str):
+        if isinstance(posterior, ConjugatePosterior) and not isinstance(posterior.structure.utility, Declined):
             yield ProductBeliefs.of(posterior, correlated=False)
             if "normal" in posterior.families and posterior.gaussian.independent:
                 yield ProductBeliefs.of(posterior, correlated=True)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..core.arguments import brief
+from ..core.declined import Declined
 from ..core.errors import HistoryError, ModelError
 from ..core.history import History, naming_step
 from ..core.seeds import derive
@@ -68,15 +69,22 @@ class ConjugatePosterior:
     def diagnostics(self) -> Mapping[str, Any]:
         return {"blocks": {name: len(group.prior) for name, group in self.structure.groups.items()}}
 
-    def conditioned(self, history: History, seed: int = 0) -> "ConjugatePosterior":
-        """Raises `Unstructured` if a new step's kernel is not conjugate."""
+    def _kernels(self, history: History) -> list[Kernel] | Declined:
+        """The kernel of each step that `history` adds."""
+        start, kernels = len(self.history), []
+        if not self.structure.problem.kernel_reads_history:
+            return self.structure.kernels(history[start:].computations, history)
+        for step, (computation, _) in enumerate(history[start:], start):
+            if isinstance(found := self.structure.kernels([computation], history[:step]), Declined):
+                return found
+            kernels += found
+        return kernels
+
+    def conditioned(self, history: History, seed: int = 0) -> "ConjugatePosterior | Declined":
+        """It declines if a new step's kernel is not conjugate."""
         start, steps = len(self.history), history[len(self.history) :]
-        if self.structure.problem.kernel_reads_history:
-            kernels = [self.structure.kernels([c], history[:n])[0] for n, (c, _) in enumerate(steps, start)]
-        else:
-            ran = list(dict.fromkeys(steps.computations))
-            kernel_of = dict(zip(ran, self.structure.kernels(ran, history), strict=True))
-            kernels = [kernel_of[computation] for computation, _ in steps]
+        if isinstance(kernels := self._kernels(history), Declined):
+            return kernels
         outcomes = defaultdict(list)
         for kernel, (_, outcome) in zip(kernels, steps, strict=True):
             outcomes[kernel].append(outcome)

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
+from ..core.declined import Declined
 from ..core.history import History
 from ..program.worlds import Worlds
 
@@ -73,7 +74,7 @@ class Posterior(Sampler, Protocol):
     @property
     def diagnostics(self) -> Mapping[str, Any]: ...
 
-    def conditioned(self, history: History, seed: int) -> "Posterior":
+    def conditioned(self, history: History, seed: int) -> "Posterior | Declined":
         """The posterior at `history`, which extends this one's. Raises `HistoryError` naming a bad step."""
 
     def densities(self) -> Sequence[Density]:

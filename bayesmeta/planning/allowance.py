@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ..core.declined import Declined
 from ..core.objectives import Objective
 from ..inference.batched.state import State
 from .effort import BATCH_OVERHEAD, Effort
-from .plan import Declined
 from .transitions import Transitions
 
 MAX_LAYER_NUMBERS = 150_000_000

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.declined import Declined
 from ..core.objectives import Objective
 from ..inference.batched.state import State
 from .allowance import TOO_LARGE, Allowance
 from .effort import Effort
-from .plan import Declined
 from .transitions import Transitions, merged, state_keys, transitions
 
 # Bounds closer than this share of the values count as equal.

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..core import arguments, seeds
+from ..core.declined import Declined
 from ..core.estimates import Values
 from ..core.objectives import Objective, check_objective
 from ..inference.batched.state import State
@@ -14,7 +15,7 @@ from .effort import EFFORTS, SOLVING, Effort
 from .exact import plan_exactly, refusal
 from .fantasies import Fantasies
 from .pending import values_with_pending
-from .plan import Declined, Plan, Planner
+from .plan import Plan, Planner
 from .report import best, reported
 from .sampled import plan_by_sampling
 from .summed import plan_by_summing

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ..core.declined import Declined
 from ..core.errors import LimitError
 from ..core.estimates import TIE_TOLERANCE
 from ..core.history import History
@@ -19,7 +20,7 @@ from .allowance import TOO_LARGE
 from .backups import Backups
 from .effort import SOLVING, Effort
 from .fantasies import Fantasies
-from .plan import Appraisal, Declined, Plan
+from .plan import Appraisal, Plan
 
 # A cut-off solution is kept only if it pins the gain down to this share of what is at stake.
 MAX_SLACK = 0.01

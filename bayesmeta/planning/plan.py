@@ -7,19 +7,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..core.declined import Declined
 from ..core.objectives import Objective
 from ..inference.belief import Belief
 from ..policy import Policy
 from .effort import Effort
 from .fantasies import Fantasies
 from .race import error
-
-
-@dataclass(frozen=True)
-class Declined:
-    """A method doesn't apply, or would take more than its effort. `reason` is a sentence for the user."""
-
-    reason: str
 
 
 @dataclass(frozen=True)

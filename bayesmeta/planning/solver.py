@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..core.declined import Declined
 from ..core.errors import ArgumentError, InferenceError
 from ..core.estimates import Estimate, Values
 from ..core.history import History, Step
@@ -20,7 +21,6 @@ from .backups import Backups
 from .certificates import check_certifiable
 from .exact import Exact, best_slots, optimal_values, refusal, solved
 from .fantasies import Fantasies
-from .plan import Declined
 from .report import best, reported
 
 

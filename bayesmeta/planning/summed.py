@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..core.declined import Declined
 from ..core.objectives import Objective
 from ..core.seeds import derive
 from ..inference.batched.state import State
@@ -19,7 +20,7 @@ from .effort import Effort
 from .exact import best_slots
 from .fantasies import Fantasies
 from .macro_actions import MacroAction, find_macros, may_have_macros
-from .plan import Appraisal, Declined, Plan
+from .plan import Appraisal, Plan
 from .race import GROUPS
 
 # The sum follows a computation while its rate is over this share of the price; the backups then choose the stop.

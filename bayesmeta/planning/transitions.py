@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.declined import Declined
 from ..core.objectives import Objective
 from ..inference.batched.hashing import float_keys, mix
 from ..inference.batched.state import State
 from ..inference.batched.symmetry import ArmKeys
-from .plan import Declined
 
 
 class Transitions(NamedTuple):

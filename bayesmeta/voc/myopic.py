@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ..core import arguments, seeds
+from ..core.declined import Declined
 from ..core.errors import ArgumentError
 from ..core.estimates import Estimate, Values
 from ..core.history import Label
@@ -14,7 +15,6 @@ from ..core.objectives import Objective, check_objective
 from ..inference.batched.product import ProductBeliefs
 from ..inference.belief import Belief, checked
 from ..inference.sampling import MAX_SAMPLES, checked_precision
-from ..program.structure.tracing import Unstructured
 from .sampled import sampled_myopic
 
 REPLICATES = 16
@@ -34,12 +34,9 @@ def closed_forms(
 ) -> Mapping[Label, Estimate]:
     """`measure(beliefs, options)` for `computations`, if all are conjugate; it gives None where it can't."""
     for beliefs in belief.closed_forms() if computations else ():
-        try:
-            kernels = beliefs.catalogue.structure.kernels(computations, belief.history)
-            found = measure(beliefs, [beliefs.catalogue.number(kernel.pooled) for kernel in kernels])
-        except Unstructured:
-            continue
-        return {c: estimate for c, estimate in zip(computations, found, strict=True) if estimate is not None}
+        if not isinstance(options := beliefs.catalogue.options(computations, belief.history, pooled=True), Declined):
+            found = zip(computations, measure(beliefs, options), strict=True)
+            return {computation: estimate for computation, estimate in found if estimate is not None}
     return {}
 
 

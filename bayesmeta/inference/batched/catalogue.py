@@ -1,5 +1,6 @@
 """Numbers the conjugate kernels that a batch of beliefs has met, as options."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -7,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...core.declined import Declined
+from ...core.history import History, Label
 from ...program.structure.finder import Structure
 from ...program.structure.readings import MAX_TABLE_OUTCOMES, Kernel
-from ...program.structure.tracing import Unstructured
 from ..families import MAX_WINDOW
 from .parts import Readings
 
@@ -23,11 +25,17 @@ class Catalogue:
         self._numbers: dict[Any, int] = {}
         self._places: list[list[tuple[int, int]]] = []
 
-    def number(self, kernel: Kernel) -> int:
+    def options(self, computations: Sequence[Label], history: History, pooled: bool = False) -> list[int] | Declined:
+        """The options that `computations` are at `history`. `pooled` ones teach the same, in fewer numbers."""
+        if isinstance(kernels := self.structure.kernels(computations, history), Declined):
+            return kernels
+        if any(r.block < 0 and self.readings[r.family].gaussian is None for k in kernels for r in k.readings):
+            return Declined("a reading ties independent Gaussian coordinates together")
+        return [self._number(kernel.pooled if pooled else kernel) for kernel in kernels]
+
+    def _number(self, kernel: Kernel) -> int:
         key = kernel.key if self.structure.problem.kernel_reads_history else kernel
         if key not in self._numbers:
-            if any(r.block < 0 and self.readings[r.family].gaussian is None for r in kernel.readings):
-                raise Unstructured("a reading ties independent Gaussian coordinates together")
             names = list(self.readings)
             self._places.append([(names.index(r.family), self.readings[r.family].add(r)) for r in kernel.readings])
             self._numbers[key] = len(self.kernels)
@@ -52,6 +60,7 @@ class Catalogue:
     @cached_property
     def scale(self) -> float:
         """The largest coefficient of the utilities."""
+        assert not isinstance(self.structure.utility, Declined)
         return float(np.abs(self.structure.utility[1]).max())
 
     def outcome_count(self, option: int) -> float:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...core.declined import Declined
 from ...core.history import History, Label
 from ...core.internals import scrambled_sobol
 from ...core.outcomes import Layout
@@ -33,7 +34,7 @@ FEW_COUNTS = 64
 
 @lru_cache(maxsize=8)
 def _coefficients(structure: Structure, device: torch.device) -> dict[str, Coefficients]:
-    assert not isinstance(structure.utility, str)
+    assert not isinstance(structure.utility, Declined)
     moves = structure.utility[1]
     blocks = {name: moves[g.columns] * (g.columns >= 0)[..., None] for name, g in structure.groups.items()}
     blocks["noise"] = np.zeros((1, 1, moves.shape[1]))
@@ -49,10 +50,9 @@ class ProductBeliefs(Beliefs):
 
     @classmethod
     def of(cls, posterior: ConjugatePosterior, correlated: bool) -> "ProductBeliefs":
-        """A batch of one. Raises `Unstructured` unless the utility is linear."""
+        """A batch of one, for a posterior whose utility is linear."""
         structure, device, gaussian = posterior.structure, posterior.program.device, posterior.gaussian
-        if isinstance(structure.utility, str):
-            raise Unstructured(f"the utility: {structure.utility}")
+        assert not isinstance(structure.utility, Declined)
         stakes = _coefficients(structure, device)
         offsets, moves = structure.utility
         if structure.problem.loss is None:  # a level that all decisions share would swamp small differences
@@ -86,7 +86,9 @@ class ProductBeliefs(Beliefs):
         return self.catalogue.structure.problem.decisions_at(History())
 
     def options(self, computations: Sequence[Label], history: History) -> list[int]:
-        return [self.catalogue.number(k) for k in self.catalogue.structure.kernels(computations, history)]
+        if isinstance(options := self.catalogue.options(computations, history), Declined):
+            raise Unstructured(options.reason)
+        return options
 
     def layout(self, option: int) -> Layout:
         return self.catalogue.kernels[option].layout

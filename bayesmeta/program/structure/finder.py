@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from ...core.declined import Declined
 from ...core.history import History, Label
 from ...core.outcomes import Layout, plain
 from ...core.problem import Problem
@@ -28,7 +29,7 @@ class _MoreNoise(Unstructured):
 
 
 class Structure:
-    """A prior made of independent conjugate blocks. Construction raises `Unstructured` for any other.
+    """A prior made of independent conjugate blocks. Make one with `of`.
 
     Attributes:
         sites: The latent sites.
@@ -45,6 +46,13 @@ class Structure:
         self.groups = grouped(self.sites)
         self.features = self.sites[-1].stop
         self._probe_prior()
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Structure | Declined":
+        try:
+            return cls(problem)
+        except Unstructured as reason:
+            return Declined(str(reason))
 
     def _discover(self) -> None:
         self._prior_noise = 0
@@ -140,10 +148,10 @@ class Structure:
 
         return probe(run, inputs, probes)
 
-    def kernels(self, computations: Sequence[Label], history: History) -> list[Kernel]:
-        """The kernels of `computations` at `history`; raises `Unstructured` if one is not conjugate."""
+    def kernels(self, computations: Sequence[Label], history: History) -> list[Kernel] | Declined:
+        """The kernels of `computations` at `history`, if all are conjugate."""
         known = {} if self.problem.kernel_reads_history else self._kernels
-        missing = [computation for computation in computations if computation not in known]
+        missing = [computation for computation in dict.fromkeys(computations) if computation not in known]
         size = 2  # most programs that aren't conjugate show it at once
         while missing:
             batch, missing, size = missing[:size], missing[size:], 128
@@ -153,7 +161,7 @@ class Structure:
                     missing = []
         for computation in computations:
             if isinstance(reason := known.get(computation), str):
-                raise Unstructured(f"computation {computation!r}: {reason}")
+                return Declined(f"computation {computation!r}: {reason}")
         return [known[computation] for computation in computations]  # type: ignore[misc]
 
     def _probe_kernels(self, batch: Sequence[Label], history: History, noise_count: int) -> dict[Any, Any]:
@@ -186,13 +194,13 @@ class Structure:
         return first | self._probe_kernels(batch[half:], history, noise_count)
 
     @cached_property
-    def utility(self) -> tuple[np.ndarray, np.ndarray] | str:
-        """The offsets `[D]` and coefficients `[F, D]` of a linear utility, or the reason it is not one."""
+    def utility(self) -> tuple[np.ndarray, np.ndarray] | Declined:
+        """The offsets `[D]` and coefficients `[F, D]` of a linear utility."""
         problem: Any = self.problem
         if not isinstance(problem.decisions, tuple):
-            return "the decisions are not a fixed list"
+            return Declined("the decisions are not a fixed list")
         if len(problem.decisions) * self.features > MAX_UTILITY_TERMS:
-            return "it has too many terms"
+            return Declined("it has too many terms")
 
         def refuse(name: str, *_: Any) -> None:
             raise Unstructured(f"it draws at site {name!r}")
@@ -208,9 +216,9 @@ class Structure:
         try:
             (offsets, moves), (again, _) = (found.affine for found in self._on_theta(run, 0))
         except Unstructured as reason:
-            return str(reason)
+            return Declined(str(reason))
         if offsets.shape != (len(problem.decisions),) or offsets[0] != again[0]:
-            return "it is not one fixed number for each decision"
+            return Declined("it is not one fixed number for each decision")
         return (-offsets, -moves) if problem.loss is not None else (offsets, moves)
 
 
