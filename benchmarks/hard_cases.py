@@ -4,9 +4,6 @@ In each, going ahead pays a function of one *score* plus Normal noise. The score
 and has a known law, and every outcome depends on it alone, so a fine grid of scores gives the truth.
 """
 
-from dataclasses import dataclass
-from typing import Any
-
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -14,23 +11,11 @@ import torch
 from scipy import special, stats
 
 import bayesmeta as bm
+from benchmarks.inference_cases import Case
 
 KINDS = ("heavy-tailed", "rare-event", "non-smooth")
 LEVELS = np.linspace(-13, 13, 52_001)  # the grid, as Normal scores
 FINE_LEVELS = np.linspace(-5.5, 5.5, 1_100_001)  # for utilities with steps anywhere
-
-
-@dataclass(frozen=True)
-class Case:
-    problem: bm.Problem
-    history: list
-    decision: int
-    truths: dict[Any, float]  # "evpi", "score" and "noise" for those EVPPIs, and each computation's myopic VOC
-
-    def estimates(self, seed):
-        belief = bm.infer(self.problem, self.history, seed=seed)
-        partial = {name: bm.evppi(belief, lambda t, name=name: t[name], seed=seed) for name in ("score", "noise")}
-        return {"evpi": bm.evpi(belief, seed=seed), **partial, **bm.myopic_voc(belief, seed=seed)}
 
 
 def _heavy_score(rng):
@@ -121,4 +106,4 @@ def make_case(kind, seed):
         decisions=[0, 1],
         utility=lambda t, go: go * (gain(t["score"]) + noise * t["noise"]),
     )
-    return Case(problem, history, int(mean > 0), truths)
+    return Case(problem, history, truths, {"score": lambda t: t["score"], "noise": lambda t: t["noise"]})

@@ -18,6 +18,7 @@ from tqdm import trange
 
 import bayesmeta as bm
 from bayesmeta.inference import sampling
+from benchmarks import hard_cases
 from benchmarks.inference_cases import make_case
 from models import eight_models, suppliers, working_memory
 
@@ -210,22 +211,28 @@ def memory(options):
 
 
 def coverage(options):
-    scores = {"every computation": [], "those worth over 2% of the EVPI": [], "the chosen one": []}
-    for seed in trange(options.cases, leave=False, mininterval=10):
-        case = make_case(seed)
-        belief = bm.infer(case.problem, case.history, seed=seed)
-        values = bm.myopic_voc(belief, seed=seed)
-        errors = [(values[c].value - truth) / values[c].stderr for c, truth in enumerate(case.voc)]
-        sizeable = [error for error, truth in zip(errors, case.voc, strict=True) if truth > 0.02 * case.evpi]
-        found = errors, sizeable, [errors[values.best]]
-        for kept, new in zip(scores.values(), found, strict=True):
-            kept += new
+    """A third of the models are hard ones, equally many of each kind."""
+    rows = []
+    for seed in trange(options.first, options.first + options.cases, leave=False, mininterval=10):
+        kind = "ordinary" if seed % 3 else hard_cases.KINDS[seed // 3 % 3]
+        case = make_case(seed) if seed % 3 else hard_cases.make_case(kind, seed)
+        for name, found in case.estimates(seed).items():
+            truth = case.truths[name]
+            rows.append(
+                (
+                    kind,
+                    (found.value - truth) / found.stderr,
+                    found.stderr / max(truth, 1e-300),
+                    truth / case.truths["evpi"],
+                )
+            )
     print(f"Truth within two stated errors, over {options.cases} random models")
-    for name, errors in scores.items():
-        covered = np.mean(np.abs(errors) <= 2)
+    for kind in ("ordinary", *hard_cases.KINDS):
+        scores, errors, shares = np.array([row[1:] for row in rows if row[0] == kind]).T
+        covered, sizeable = np.abs(scores) <= 2, shares > 0.02
         print(
-            f"  {name:32} {covered:.1%} of {len(errors)}; "
-            f"error / stderr has mean {np.mean(errors):+.2f}, sd {np.std(errors):.2f}"
+            f"  {kind:13} {covered.mean():.1%} of {len(covered)}; of those worth over 2% of the EVPI, "
+            f"{covered[sizeable].mean():.1%} of {sizeable.sum()}, with a median error of {np.median(errors[sizeable]):.1%}"
         )
 
 
@@ -235,7 +242,8 @@ def main():
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; all by default")
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--nuts", type=int, default=2, help="runs of Pyro's NUTS")
-    parser.add_argument("--cases", type=int, default=200)
+    parser.add_argument("--cases", type=int, default=300)
+    parser.add_argument("--first", type=int, default=1000, help="the seed of the first case")
     parser.add_argument("--worlds", type=int, default=sampling.MAX_WORLDS, help="cap on each value's sample")
     options = parser.parse_args()
     sampling.MAX_WORLDS = options.worlds

@@ -1,4 +1,4 @@
-"""Random models with no closed form, and their myopic VOC and EVPI by quadrature in NumPy.
+"""Random models with no closed form, and their myopic VOC, EVPI and EVPPI by quadrature in NumPy.
 
 Each has two latent numbers, so that a fine grid gives the truth. The link, prior, outcome, stakes and amount
 of data all vary with the seed.
@@ -48,8 +48,13 @@ GRID = 260
 class Case:
     problem: bm.Problem
     history: list
-    voc: list[float]
-    evpi: float
+    truths: dict  # "evpi", each computation's myopic VOC, and the EVPPI of each of `targets`
+    targets: dict
+
+    def estimates(self, seed):
+        belief = bm.infer(self.problem, self.history, seed=seed)
+        partial = {name: bm.evppi(belief, target, seed=seed) for name, target in self.targets.items()}
+        return {"evpi": bm.evpi(belief, seed=seed), **partial, **bm.myopic_voc(belief, seed=seed)}
 
 
 def _nodes(law):
@@ -109,4 +114,6 @@ def make_case(seed):
         decisions=range(choices),
         utilities=lambda theta: level + scale * ((leans @ theta).tanh() + lifts),
     )
-    return Case(problem, history, voc, weights @ table.max(1) - now)
+    first_known = (weights[:, None] * table).reshape(GRID, GRID, -1).sum(1).max(1).sum() - now
+    truths = {"evpi": weights @ table.max(1) - now, "first": first_known, **dict(enumerate(voc))}
+    return Case(problem, history, truths, {"first": lambda theta: theta[0]})

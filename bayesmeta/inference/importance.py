@@ -147,7 +147,7 @@ def sampler_for(program: Program, posterior: Posterior, history: History, seed: 
     scores = scores[torch.randperm(max(chains, len(scores)), generator=stream, device=scores.device) % len(scores)]
     scores = scores[:chains]
     for attempt, steps in enumerate(STEPS):
-        earlier = scout.settled(scores, steps - steps // 3)
+        earlier = scout.settled(scores, steps - steps // 3, eager=steps // 2 - 2)
         scores = scout.settled(earlier, steps // 3)
         proposal = Proposal(space, torch.cat([earlier, scores]), stream)
         trial = scout.at(proposal.sample(space.bulk[torch.arange(2 * scout.size) % len(space.bulk)], stream))

@@ -136,20 +136,22 @@ class Scout:
             found.append(scores[left < 0])
         return found
 
-    def settled(self, scores: Tensor, steps: int) -> Tensor:
+    def settled(self, scores: Tensor, steps: int, eager: int = 0) -> Tensor:
         """Rare `scores` after `steps` of a Markov chain whose law is their `log_importance`.
 
         The preconditioned Crank-Nicolson move keeps a standard Normal invariant, so coordinates that have no
-        bearing on the stakes don't slow it.
+        bearing on the stakes don't slow it. It sticks far out in a tail that is heavier than a Normal's, so the
+        first `eager` steps also take any move uphill.
         """
-        excess = lambda scores: self.at(scores).log_importance + scores.square().sum(1) / 2
-        level = excess(scores)
-        for _ in range(steps):
+        level = self.at(scores).log_importance
+        for step in range(steps):
             size, share = uniform(scores, self.stream, 2, len(scores), 1)
             angles = (uniform(scores, self.stream) < 1.5 * share) * (3 * 24**-size).clamp_max(math.pi / 2)
             proposed = scores * angles.cos() + noise(scores, self.stream) * angles.sin()
-            theirs = excess(proposed)
-            accepted = uniform(level, self.stream).log() < theirs - level
+            theirs, inward = self.at(proposed).log_importance, (scores.square() - proposed.square()).sum(1) / 2
+            accepted = uniform(level, self.stream).log() < theirs - level - (
+                inward.clamp_max(0) if step < eager else inward
+            )
             scores, level = torch.where(accepted[:, None], proposed, scores), torch.where(accepted, theirs, level)
         return scores
 
