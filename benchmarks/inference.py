@@ -232,7 +232,7 @@ def coverage(options):
         covered, sizeable = np.abs(scores) <= 2, shares > 0.02
         print(
             f"  {kind:13} {covered.mean():.1%} of {len(covered)}; of those worth over 2% of the EVPI, "
-            f"{covered[sizeable].mean():.1%} of {sizeable.sum()}, with a median error of {np.median(errors[sizeable]):.1%}"
+            f"{covered[sizeable].mean():.1%} of {sizeable.sum()}; median error {np.median(errors[sizeable]):.1%}"
         )
 
 
