@@ -1,5 +1,9 @@
 """Each private name of torch and Pyro still does what the package takes it to do."""
 
+import ast
+import re
+from pathlib import Path
+
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -15,6 +19,11 @@ def test_trees():
     assert leaves == internals.tree_leaves(tree) == [1, 2] and internals.tree_unflatten(leaves, structure) == tree
     assert internals.tree_map(lambda leaf: -leaf, tree) == {"a": (-1, -2)}
     assert internals.tree_map_only(torch.Tensor, lambda leaf: -leaf, tree) == {"a": (-1, 2)}
+
+
+def test_paths():
+    ((path, leaf),) = internals.tree_flatten_with_path({"a": [5]})[0]
+    assert (path[0].key, path[1].idx, leaf) == ("a", 0, 5)
 
 
 def test_tensors_inside_vmap():
@@ -86,4 +95,90 @@ def test_param_store():
     with store.scope():
         pyro.param("w", torch.ones(()), dist.constraints.positive)
         assert internals.stored_params(store) == {"w": (0, dist.constraints.positive)}
-        assert internals.tables_of(store) == vars(store)
+        assert internals.tables_of(store) == vars(store) and internals.param_values(store) == {"w": 0}
+
+
+def test_a_batch_inside_vmap():
+    def add(row):
+        assert internals.batch_sizes() == {1: 3}
+        return row + internals.batched(torch.arange(3), 1)
+
+    assert torch.func.vmap(add)(torch.ones(3)).tolist() == [1, 2, 3]
+
+
+def test_memory():
+    table = torch.ones(2, 3)
+    assert internals.view_base(table[0]) is table and internals.view_base(table) is None
+    assert internals.has_storage(table) and not internals.has_storage(table.to_sparse())
+    layers = torch.nn.BatchNorm1d(1)
+    parameters, buffers, modules = internals.module_entries(layers)
+    layers.inner = torch.nn.Identity()
+    assert "weight" in parameters and "running_mean" in buffers and "inner" in modules
+
+
+def test_parts_of_distributions():
+    shares = torch.tensor([0.25, 0.75])
+    assert internals.scale_tril(dist.MultivariateNormal(torch.zeros(5, 2), torch.eye(2))).equal(torch.eye(2))
+    assert internals.scale_tril(dist.Wishart(torch.tensor(3.0), 4 * torch.eye(2))).tolist() == [[2, 0], [0, 2]]
+    assert internals.mask(dist.Normal(shares, 1.0).mask(shares > 0.5)).tolist() == [False, True]
+    assert internals.samples(dist.Empirical(shares, torch.zeros(2))).equal(shares)
+    assert internals.beta_in(dist.BetaBinomial(*shares, 4)).mean == 0.25
+    for law in dist.Beta(*shares), dist.DirichletMultinomial(shares, 4):
+        assert internals.dirichlet_in(law).concentration.equal(shares)
+    for law in dist.OneHotCategorical(shares), dist.Multinomial(4, shares):
+        assert internals.categorical_in(law).probs.equal(shares)
+    assert set(internals.TRANSFORM_CACHES) < set(vars(dist.transforms.ExpTransform(cache_size=1)))
+
+
+@pytest.mark.parametrize("family", [dist.Bernoulli, dist.Binomial, dist.Categorical, dist.Geometric])
+@pytest.mark.parametrize("given", ["probs", "logits"])
+def test_what_was_given(family, given):
+    law = family(**{given: torch.tensor([0.25, 0.75])})
+    assert internals.given_probs(law) == (given == "probs")
+    assert law.probs.shape == law.logits.shape and internals.given_probs(law) == (given == "probs")
+
+
+def test_rebinding(monkeypatch):
+    monkeypatch.setattr(pyro.poutine, "marker", marker := object(), raising=False)
+    internals.rebind(marker, "other")
+    assert pyro.poutine.marker == "other"
+
+
+def test_every_name_is_tested():
+    tree = ast.parse(Path(internals.__file__).read_text())
+    assigned = [node for line in tree.body if isinstance(line, ast.Assign) for node in ast.walk(line.targets[0])]
+    names = {getattr(node, "name", None) or getattr(node, "id", "_") for node in tree.body + assigned}
+    tested = set(re.findall(r"internals\.(\w+)", Path(__file__).read_text()))
+    assert {name for name in names if not name.startswith("_")} == tested - {"__file__", "py"}
+
+
+# Private names of Python, NumPy and pandas, and one that the package hangs on tensors.
+NOT_TORCH = {"_replace", "_asdict", "_getframe", "_fields", "_inst", "_rand", "_mgr", "_bayesmeta_tag"}
+
+
+def private_names(source):
+    """The private names that some code takes from objects other than its own, and those that it defines."""
+    taken, defined = set(), set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            paths = [f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".") for alias in node.names]
+            taken |= {f"_import {path}" for path in paths if re.match(r"(torch|pyro)\b.*\._", path)}
+        elif isinstance(node, ast.Attribute):
+            (defined if getattr(node.value, "id", None) in ("self", "cls") else taken).add(node.attr)
+        elif isinstance(node, ast.Call) and re.search(r"\b(...attr|attrgetter|vars.*get)$", ast.unparse(node.func)):
+            taken |= {str(each.value) for each in node.args if isinstance(each, ast.Constant)}
+        elif isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
+            (defined if isinstance(node.ctx, ast.Store) else taken).add(str(node.slice.value))
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef | ast.AnnAssign):
+            defined.add(node.name if hasattr(node, "name") else getattr(node.target, "id", ""))
+    return {name for name in taken if re.match(r"_[a-zA-Z]", name)}, defined
+
+
+def test_no_private_name_is_used_elsewhere():
+    adapter = Path(internals.__file__)
+    found = {path: private_names(path.read_text()) for path in adapter.parents[1].rglob("*.py")}
+    theirs = found.pop(adapter)[0]
+    assert {"_C", "_import torch.utils._pytree", "_base", "_unbroadcasted_scale_tril", "_standard_gamma"} <= theirs
+    ours = set().union(*(defined for _, defined in found.values())) - theirs
+    strays = {path.name: taken - ours - NOT_TORCH for path, (taken, _) in found.items()}
+    assert not {name: names for name, names in strays.items() if names}

@@ -1,6 +1,7 @@
 """The private names of torch and Pyro that the package relies on, so that an upgrade breaks one file."""
 
 import sys
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -15,7 +16,11 @@ _C: Any = torch._C
 
 # Nested containers of tensors.
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+tree_flatten_with_path = _pytree.tree_flatten_with_path
 tree_leaves, tree_map, tree_map_only = _pytree.tree_leaves, _pytree.tree_map, _pytree.tree_map_only
+
+# A tensor's memory: the tensor that it is a view of, if any, and how often torch has written to it.
+view_base, version, has_storage = attrgetter("_base"), attrgetter("_version"), _C._has_storage
 
 # Tensors inside `vmap`.
 is_wrapped, is_batched = _functorch.is_functorch_wrapped_tensor, _functorch.is_batchedtensor
@@ -31,6 +36,14 @@ autocast_enabled, autocast_disabled = _C._is_any_autocast_enabled, _C._DisableAu
 # Torch's functions, by kind.
 CONSTRUCTORS = frozenset(_device._device_constructors())
 standard_gamma, sample_dirichlet = torch._standard_gamma, torch._sample_dirichlet
+
+# What distributions are built from. A multivariate Normal's or a Wishart's `scale_tril` comes without batch copies.
+scale_tril, mask, samples = attrgetter("_unbroadcasted_scale_tril"), attrgetter("_mask"), attrgetter("_samples")
+beta_in, dirichlet_in, categorical_in = attrgetter("_beta"), attrgetter("_dirichlet"), attrgetter("_categorical")
+TRANSFORM_CACHES = ("_inv", "_cached_x_y")
+
+# A module's own parameters, buffers and submodules, as the dicts that hold them.
+module_entries = attrgetter("_parameters", "_buffers", "_modules")
 
 # Pyro's shared state, and the attribute that tells a distribution whether to validate.
 HANDLER_STACK = runtime._PYRO_STACK
@@ -68,9 +81,11 @@ def scrambled_sobol(dimension: int, seed: int) -> torch.quasirandom.SobolEngine:
     return engine
 
 
-def version(tensor: torch.Tensor) -> int:
-    """How often torch has written to `tensor`."""
-    return tensor._version
+def given_probs(law: Any) -> bool:
+    """Whether a distribution was made from `probs`, and didn't derive them from `logits`."""
+    held = vars(law)
+    first = next((value for name, value in held.items() if name in ("probs", "logits")), None)  # for a Geometric
+    return "probs" in held and held.get("_param", first) is held["probs"]
 
 
 def rebind(original: Any, replacement: Any, package: str = "pyro") -> None:
@@ -89,6 +104,11 @@ def stored_params(store: ParamStoreDict) -> dict[str, tuple[torch.Tensor, Any]]:
     """Each parameter's unconstrained value and constraint. The store's `get_state` would edit the tensors."""
     values, constraints = dict(store._params), dict(store._constraints)
     return {name: (value, constraints[name]) for name, value in values.items() if name in constraints}
+
+
+def param_values(store: ParamStoreDict) -> dict[str, torch.Tensor]:
+    """The live mapping from names to unconstrained values."""
+    return store._params
 
 
 def tables_of(store: ParamStoreDict) -> dict[str, Any]:

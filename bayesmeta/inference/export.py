@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_flatten_with_path
 
 from ..core.history import History, Label
+from ..core.internals import tree_flatten_with_path
 from ..core.seeds import derive
 from ..program.runner import Program
 from .arviz_data import Variable, coordinates, inference_data

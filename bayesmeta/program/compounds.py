@@ -83,7 +83,7 @@ class Compound(Restated):
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> Any:
         expanded = copy.copy(self)
-        expanded._batch_shape = torch.Size(batch_shape)
+        td.Distribution.__init__(expanded, torch.Size(batch_shape), self.event_shape)
         return expanded
 
     def compose(self, part: Part) -> torch.Tensor:
@@ -117,7 +117,7 @@ def _hull(laws: list[Any]) -> Any:
     if low is None:
         return dist.constraints.integer if whole else constraints.real
     if high is None:
-        return (constraints._IntegerGreaterThan if whole else constraints.greater_than_eq)(low)
+        return (type(constraints.nonnegative_integer) if whole else constraints.greater_than_eq)(low)
     return (constraints.integer_interval if whole else constraints.interval)(low, high)
 
 
@@ -183,7 +183,7 @@ class _Atoms(Compound):
         super().__init__(source)
         self.atoms = True
         if isinstance(source, dist.Empirical):
-            self.values, self.logs = source._samples, source._log_weights.log_softmax(-1)
+            self.values, self.logs = internals.samples(source), source.log_weights.log_softmax(-1)
         else:
             self.values, self.logs = source.v.unsqueeze(-1 - source.event_dim), torch.zeros(1)
             if anywhere(source.log_density != 0):

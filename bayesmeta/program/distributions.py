@@ -144,23 +144,23 @@ def _draw(law: Any) -> torch.Tensor:
     if isinstance(law, Restated):
         return law.draw()
     if isinstance(law, td.Beta):
-        return draw(law._dirichlet)[..., 0]
+        return draw(internals.dirichlet_in(law))[..., 0]
     if isinstance(law, td.Dirichlet):
         # In logs, since Gamma draws of tiny concentration underflow together.
         shapes = law.concentration
         logs = internals.standard_gamma(shapes + 1).log() + torch.log1p(-torch.rand(shapes.shape)) / shapes
         return logs.softmax(-1).clamp(torch.finfo(logs.dtype).tiny, 1 - 2**-53)
     if isinstance(law, td.Wishart):
-        root = law._unbroadcasted_scale_tril @ _bartlett(law.df, shape_of(law))
+        root = internals.scale_tril(law) @ _bartlett(law.df, shape_of(law))
         return root @ root.mT
     if isinstance(law, td.LKJCholesky):  # a Wishart's correlations; torch's sampler strays from its density past 2 × 2
         return normalize(_bartlett(2 * law.concentration + law.dim - 1, shape_of(law)), dim=-1)
     if isinstance(law, td.Binomial):
         return _binomial(law.total_count, law.probs)
     if isinstance(law, dist.BetaBinomial):
-        return _binomial(law.total_count, draw(law._beta))
+        return _binomial(law.total_count, draw(internals.beta_in(law)))
     if isinstance(law, dist.DirichletMultinomial):
-        return _multinomial(law.total_count, draw(law._dirichlet))
+        return _multinomial(law.total_count, draw(internals.dirichlet_in(law)))
     if isinstance(law, td.Multinomial):
         return _multinomial(law.total_count, law.probs)
     if is_plain_transform(law) and isinstance(core(law.base_dist), td.Beta | td.Dirichlet | td.LKJCholesky | Restated):
@@ -218,12 +218,12 @@ def log_density(law: Any, value: torch.Tensor, soft: bool = False, masked: bool 
     if isinstance(law, WRAPPERS):
         scores = log_density(law.base_dist, value, soft, masked)
         if masked and isinstance(law, dist.MaskedDistribution):
-            return torch.where(torch.as_tensor(law._mask), scores, 0.0)
+            return torch.where(torch.as_tensor(internals.mask(law)), scores, 0.0)
         return scores
     if isinstance(law, Restated):
         return law.score(value, soft)
     if isinstance(law, td.MixtureSameFamily):
-        parts = log_density(law.component_distribution, law._pad(value), soft)
+        parts = log_density(law.component_distribution, value.unsqueeze(-1 - len(law.event_shape)), soft)
         return (parts + log_probs(law.mixture_distribution)).logsumexp(-1)
     support = law.support
     try:
@@ -255,16 +255,12 @@ def _distance(support: Any, value: torch.Tensor) -> Any:
     return ((below - value).clamp(min=0) + (value - above).clamp(min=0)).detach()
 
 
-def _given_probs(law: Any) -> bool:
-    return "probs" in vars(law) and ("logits" not in vars(law) or law._param is law.probs)
-
-
 def log_probs(law: Any) -> torch.Tensor:
-    return law.probs.clamp(min=0).log() if _given_probs(law) else law.logits
+    return law.probs.clamp(min=0).log() if internals.given_probs(law) else law.logits
 
 
 def log_odds(law: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    if not _given_probs(law):
+    if not internals.given_probs(law):
         return logsigmoid(law.logits), logsigmoid(-law.logits)
     probs = law.probs.clamp(0, 1)
     return probs.log(), torch.log1p(-probs)
@@ -289,7 +285,7 @@ def _unchecked(law: Any, value: torch.Tensor, soft: bool) -> torch.Tensor:
         return logs.gather(-1, index[..., :1].clamp(0, logs.shape[-1] - 1))[..., 0]
     if isinstance(law, td.OneHotCategorical | td.Multinomial):
         ways = (value.sum(-1) + 1.0).lgamma() - (value + 1.0).lgamma().sum(-1)
-        return _times(value, log_probs(law._categorical)).sum(-1) + ways
+        return _times(value, log_probs(internals.categorical_in(law))).sum(-1) + ways
     if isinstance(law, td.Geometric):
         hit, miss = log_odds(law)
         return hit + _times(value, miss)
@@ -310,7 +306,7 @@ def _requirements(law: Any) -> Iterator[tuple[str, torch.Tensor, torch.Tensor, A
     """For each parameter: its name, its value, where it is valid, and what is required."""
     held = vars(law)
     if isinstance(law, td.MultivariateNormal):
-        factor = law._unbroadcasted_scale_tril
+        factor = internals.scale_tril(law)
         yield "loc", law.loc, law.loc.isfinite(), "finite"
         yield "covariance", factor, factor.isfinite(), "positive semi-definite"
         if "covariance_matrix" in held:
@@ -323,7 +319,7 @@ def _requirements(law: Any) -> Iterator[tuple[str, torch.Tensor, torch.Tensor, A
         value = held.get(name)
         if not isinstance(value, torch.Tensor) or constraints.is_dependent(constraint):
             continue
-        if name == "probs" and "_param" in held and not _given_probs(law):
+        if name == "probs" and not internals.given_probs(law):
             continue
         if constraint is constraints.unit_interval or constraint is constraints.simplex:
             yield name, value, (value - 0.5).abs() <= 0.5 + ROUNDING, "between 0 and 1"

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from ..core.errors import BayesmetaError
 from ..core.history import History, Label
+from ..core.internals import modes_disabled, tree_map_only
 from ..core.outcomes import outcome_key
 from .promotion import writes_in_place
 from .runner import Program
@@ -90,7 +90,7 @@ class Recording(TorchFunctionMode):
         if isinstance(value, torch.Tensor):
             if id(value) in self._live:
                 return "live", self._live[id(value)][0]
-            with torch._C.DisableTorchFunction():
+            with modes_disabled():
                 return value.shape, value.dtype, hashlib.blake2b(value.numpy(force=True).tobytes()).digest()
         if isinstance(value, list | tuple):
             return [self.described(item) for item in value]

@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ..core.errors import ModelError
 from ..core.history import Label, label
+from ..core.internals import tree_leaves, tree_map, tree_map_only
 from ..core.problem import Problem
 from ..core.rehearsal import Rehearsal
 from .batching import Guarded, Mapper

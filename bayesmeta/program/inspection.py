@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
 
+from ..core.internals import tree_map
 from .batching import Guarded, UserCodeRaised
 from .distributions import parameters
 from .kernel import Kernel

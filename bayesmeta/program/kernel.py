@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..core import internals
 from ..core.errors import ModelError
 from ..core.history import History, Label
 from ..core.outcomes import Layout, Part
@@ -175,7 +176,7 @@ class Kernel:
             self.computed |= bool(parts)
             return _flat(parts)
         self.draws, (name, law, value) = True, sites[0]
-        if len(sites) > 1 or len(parts) != 1 or parts[0] is not value or unwrapped(value)._version:
+        if len(sites) > 1 or len(parts) != 1 or parts[0] is not value or internals.version(unwrapped(value)):
             return None
         if escapes[0] != escapes[1]:  # Python looked at a tensor after the draw, and may not always return it
             return None

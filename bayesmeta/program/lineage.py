@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
 
+from ..core.internals import modes_disabled, tree_leaves, tree_map, view_base
 from .distributions import shape_of
 from .promotion import ESCAPES, varies, writes_in_place
 from .sites import Supply
@@ -79,8 +79,8 @@ class Lineage(TorchFunctionMode):
 
     def _sites(self, values: Any) -> frozenset[str]:
         leaves = tree_leaves(values)
-        with torch._C.DisableTorchFunction():
-            leaves += [leaf._base for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf._base is not None]
+        with modes_disabled():
+            leaves += [view_base(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
         return frozenset().union(*(self._origins[id(v)].sites for v in leaves if id(v) in self._origins))
 
     def _elements(self, value: Any) -> torch.Tensor:
@@ -112,14 +112,14 @@ class Lineage(TorchFunctionMode):
 
     def _written(self, func: Any, args: Any, sites: frozenset[str]) -> None:
         target, elements = args[0], None
-        base = target if target._base is None else target._base
+        base = target if view_base(target) is None else view_base(target)
         if func is _Tensor.__setitem__ and base is target and not self._sites(args[1]):
             movable = not any(map(varies, tree_leaves(args[1]))) and self._lossless(target, sites)
             if movable and isinstance(args[2], torch.Tensor | float | int):
                 elements = self._elements(target).clone()
                 elements[args[1]] = self._elements(args[2])
         for key, origin in self._origins.items():
-            if origin.value is base or getattr(origin.value, "_base", None) is base:
+            if origin.value is base or (isinstance(origin.value, torch.Tensor) and view_base(origin.value) is base):
                 self._origins[key] = Origin(origin.value, origin.sites | sites)
         self._origins[id(base)] = Origin(base, sites, elements)
 

@@ -6,6 +6,7 @@ import pyro.distributions as dist
 import torch
 from torch import distributions as td
 
+from ..core import internals
 from .distributions import WRAPPERS, log_density, log_odds, log_probs, shape_of
 
 
@@ -17,7 +18,7 @@ def with_power(msg: Any) -> tuple[Any, torch.Tensor] | None:
     depth = 0
     while isinstance(law, WRAPPERS):
         if isinstance(law, dist.MaskedDistribution):
-            factors.append((law._mask, depth))
+            factors.append((internals.mask(law), depth))
         depth += law.reinterpreted_batch_ndims if isinstance(law, td.Independent) else 0
         law = law.base_dist
     if not factors:
@@ -54,7 +55,7 @@ def starting_law(law: Any, power: torch.Tensor) -> Any:
     if isinstance(law, td.Categorical):
         return dist.Categorical(logits=scaled(log_probs(law), power[..., None]))
     if type(law) in (dist.OneHotCategorical, dist.Multinomial):
-        return type(law)(logits=scaled(log_probs(law._categorical), power[..., None]), **trials)
+        return type(law)(logits=scaled(log_probs(internals.categorical_in(law)), power[..., None]), **trials)
     return law
 
 

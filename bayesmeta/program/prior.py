@@ -8,9 +8,9 @@ from typing import Any
 
 import pyro.distributions as dist
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from ..core.errors import ModelError
+from ..core.internals import tree_leaves, tree_map
 from ..core.problem import Problem
 from .batching import LOOP, Mapper
 from .distributions import check_parameters, core, draw, shape_of, site_log_density

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import distributions as td
 
+from ..core import internals
 from ..core.seeds import derive, generator
 from .distributions import core, dtype_of, expanded_core, is_plain_transform
 
@@ -30,7 +31,7 @@ def quantile(law: Any, levels: torch.Tensor) -> torch.Tensor | None:
     """The draw that uniform `levels` stand for, or None if the distribution has no quantile function."""
     inner = core(law)
     if isinstance(inner, td.MultivariateNormal):
-        factor, white = inner._unbroadcasted_scale_tril, torch.special.ndtri(levels)
+        factor, white = internals.scale_tril(inner), torch.special.ndtri(levels)
         return inner.loc + (white @ factor.T if factor.dim() == 2 else (factor @ white[..., None])[..., 0])
     if isinstance(inner, td.Bernoulli):
         return (levels < inner.probs).double()

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+
+from ..core.internals import tree_map_only
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 from torch.distributions import constraints
-from torch.utils._pytree import tree_leaves, tree_map
 
 from ..core.arguments import brief
 from ..core.history import History, Label
+from ..core.internals import tree_leaves, tree_map
 from ..core.losses import TargetLoss
 from ..core.problem import Problem
 from ..program.distributions import core, dtype_of, element_support, expanded_core, log_density, shape_of

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from ..core import seeds
 from ..core.arguments import brief
 from ..core.errors import BayesmetaError
 from ..core.history import History, Label
+from ..core.internals import tree_leaves
 from ..inference.belief import Belief
 from ..program.kernel import LOOSE, close
 from ..program.worlds import Worlds

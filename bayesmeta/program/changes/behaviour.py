@@ -53,7 +53,7 @@ class _Lasting(Recording):
         return value if type(value) in ATOMS or isinstance(value, slice) else type(value).__name__
 
 
-_NOTES = ("_inv", "_cached_x_y", "_validate_args")
+_NOTES = (*internals.TRANSFORM_CACHES, internals.VALIDATION)
 
 
 def parts(program: Program) -> tuple[list[Part], list[Part]]:

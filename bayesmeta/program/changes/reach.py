@@ -145,7 +145,7 @@ class Reach:
             self._add(self._of_library(owner, key, name), name, rest)
             return True
         if isinstance(owner, torch.nn.Module) and not isinstance(owner, pyro.nn.PyroModule):
-            for entries in (owner._parameters, owner._buffers, owner._modules):
+            for entries in internals.module_entries(owner):
                 if key in entries:
                     self._add(self._entry(entries, entries, key, name), name, rest)
                     return True
@@ -242,7 +242,7 @@ class Reach:
     def _parameters(self, prefix: str = "", *, whole: bool = False) -> None:
         """Watch those whose names start with `prefix`; without one, those that have been read, or the `whole` store."""
         store = pyro.get_param_store()
-        values = lambda: internals.tables_of(store)["_params"]
+        values = lambda: internals.param_values(store)
         wanted = self._params.__contains__ if not (prefix or whole) else lambda key: key.startswith(prefix)
         names = lambda: list(filter(wanted, list(values())))
         self.writes = True  # the first use makes it
@@ -282,13 +282,14 @@ class Reach:
             self._members(array, "items", name, lambda: array.ravel().tolist())
         elif isinstance(array, np.ma.MaskedArray):
             self._add(array.data, name)
-            self._add(self._entry(vars(array), vars(array), "_mask", name), name)
+            self._add(self._place(Place(array, "mask", name, functools.partial(np.ma.getmask, array))), name)
         elif isinstance(array, torch.Tensor) and not _is_dense(array) or array.nbytes > MAX_ARRAY_BYTES:
             self.opaque = True
-            self._place(Place(array, "version", name, functools.partial(getattr, array, "_version", None)))
-        elif isinstance(array, torch.Tensor) and array._base is not None and 0 in array.stride():
+            if isinstance(array, torch.Tensor):
+                self._place(Place(array, "version", name, functools.partial(internals.version, array)))
+        elif isinstance(array, torch.Tensor) and internals.view_base(array) is not None and 0 in array.stride():
             self.content.append((array.shape, array.stride(), array.storage_offset()))
-            self._add(array._base, name)  # an expanded view, whose source is smaller and can be read in place
+            self._add(internals.view_base(array), name)  # an expanded view's source is smaller, and read in place
         elif self._numbers:
             self.content.append(self._place((Numbers if isinstance(array, np.ndarray) else TensorNumbers)(array, name)))
 
@@ -400,4 +401,4 @@ def _contents(cell: Any) -> Any:
 
 def _is_dense(tensor: torch.Tensor) -> bool:
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return plain and not tensor.is_meta and torch._C._has_storage(tensor)
+    return plain and not tensor.is_meta and internals.has_storage(tensor)

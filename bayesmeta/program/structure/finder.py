@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ...core.declined import Declined
 from ...core.history import History, Label
+from ...core.internals import tree_flatten, tree_unflatten
 from ...core.outcomes import Layout, plain
 from ...core.problem import Problem
 from ..sandbox import sandbox

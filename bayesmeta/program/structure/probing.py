@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._C._functorch import is_batchedtensor
 
+from ...core.internals import is_batched
 from ...core.streams import draws_by_itself, global_states
 from ..sandbox import sandbox
 from .tracing import Condition, Tag, Tracer, Unstructured, mark, tag_of
@@ -124,7 +124,7 @@ def probe(function: Callable[..., Sequence[torch.Tensor]], inputs: Sequence[Prob
         tags.extend(map(tag_of, results))
         checked = [t for tag in tags for condition in tag.conditions for t in condition.inputs]
         for tensor in results + checked:
-            if is_batchedtensor(tensor) and places.setdefault(id(tensor), len(tensors)) == len(tensors):
+            if is_batched(tensor) and places.setdefault(id(tensor), len(tensors)) == len(tensors):
                 tensors.append(tensor)
         return [values[0], *tensors]
 

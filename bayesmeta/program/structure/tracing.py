@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
-from torch._C._functorch import is_batchedtensor
 from torch.overrides import TorchFunctionMode
+
+from ...core.internals import is_batched
 
 
 class Unstructured(Exception):
@@ -71,13 +72,13 @@ def mark(tensor: torch.Tensor, tag: Tag) -> torch.Tensor:
 
 
 def tag_of(tensor: torch.Tensor) -> Tag:
-    default = Tag(failure=_UNKNOWN) if is_batchedtensor(tensor) else Tag()
+    default = Tag(failure=_UNKNOWN) if is_batched(tensor) else Tag()
     return getattr(tensor, "_bayesmeta_tag", default)
 
 
 def _traced(values: Any) -> Iterator[torch.Tensor]:
     if isinstance(values, torch.Tensor):
-        if is_batchedtensor(values):
+        if is_batched(values):
             yield values
     elif isinstance(values, list | tuple):
         for value in values:
