@@ -23,6 +23,15 @@ WAIT = Signal.WAIT
 
 @dataclass(frozen=True)
 class Stop:
-    """Stop and take `decision`, whether or not it is the Bayes decision."""
+    """Stop and take `decision`, whether or not it is the Bayes decision.
+
+    Args:
+        decision: One of the problem's decisions.
+
+    Example:
+        >>> study = bm.Study(bm.problems.bernoulli_arms(2), bm.Budget(1), lambda belief, objective: bm.Stop(1))
+        >>> study.ask(), study.decision
+        (STOP, 1)
+    """
 
     decision: Any

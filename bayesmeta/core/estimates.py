@@ -24,8 +24,16 @@ MAX_ROWS_SHOWN = 30
 class Estimate:
     """A value with its standard error.
 
-    `upper` bounds the true value from above. It defaults to three standard errors over `value`; a rollout,
-    whose value is a lower bound, sets its own. `exact` means that nothing was sampled or cut off.
+    Attributes:
+        value: The estimate.
+        stderr: Its standard error, from all Monte Carlo sources.
+        upper: A bound on the true value from above. It defaults to three standard errors over `value`; a rollout,
+            whose value is a lower bound, sets its own.
+        exact: Whether nothing was sampled or cut off.
+
+    Example:
+        >>> bm.Estimate(1.0, stderr=0.5).upper
+        2.5
     """
 
     value: float
@@ -60,6 +68,11 @@ class Values(Mapping[Label, Estimate]):
         costs: The cost of each computation.
         objective: The objective that the values are for, if any. Under a `Price` they are net of cost.
         best: The computation to run, or `STOP` when nothing is affordable or, under a `Price`, nothing pays.
+
+    Example:
+        >>> values = bm.myopic_voc(bm.infer(bm.problems.bernoulli_arms(2)))
+        >>> list(values), values.best, round(values[0].value, 4)
+        ([0, 1], 0, 0.0833)
     """
 
     def __init__(
@@ -107,7 +120,16 @@ class Values(Mapping[Label, Estimate]):
         return f"{'net' if self._net else 'gross'} {self.quantity}"
 
     def to_frame(self) -> "pd.DataFrame":
-        """One row a computation. For a VOC, `gross` leaves out the price of its own cost; `net` counts it."""
+        """The values as a table.
+
+        Returns:
+            One row a computation. For a VOC, `gross` leaves out the price of its own cost; `net` counts it.
+
+        Example:
+            >>> frame = bm.myopic_voc(bm.infer(bm.problems.bernoulli_arms(2)), bm.Price(0.01)).to_frame()
+            >>> frame[["gross", "net"]].round(4).values.tolist()
+            [[0.0833, 0.0733], [0.0833, 0.0733]]
+        """
         import pandas as pd
 
         fields = ["value", "stderr", "upper", "exact"]
@@ -127,7 +149,17 @@ class Values(Mapping[Label, Estimate]):
         return [computation for computation in self if computation in leading or computation == self.best]
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw the values, the highest 30 if there are more, and return the Matplotlib axes."""
+        """Draw the values, the highest 30 if there are more.
+
+        Args:
+            ax: The Matplotlib axes to draw on; by default, new ones.
+
+        Returns:
+            The axes.
+
+        Example:
+            >>> axes = bm.myopic_voc(bm.infer(bm.problems.bernoulli_arms(2))).plot()
+        """
         shown = self._shown()
         values, errors = [self[c].value for c in shown], [self[c].stderr for c in shown]
         ax = interval_plot(shown, values, errors, self.best, (self.title, "computation"), ax)

@@ -48,7 +48,16 @@ def named_step(error: HistoryError) -> tuple[int, str] | None:
 
 
 class History(Sequence[Step]):
-    """An immutable sequence of `(computation, outcome)` pairs. Scalar outcomes are Python numbers."""
+    """An immutable sequence of `(computation, outcome)` pairs. Scalar outcomes are Python numbers.
+
+    Args:
+        steps: The pairs, in the order in which they ran.
+
+    Example:
+        >>> history = bm.History([("a", 1), ("b", 0)])
+        >>> len(history), history[-1]
+        (2, ('b', 0))
+    """
 
     # A history is the first `_length` of a list that only ever grows. It shares that list with its prefixes
     # and with its first continuation, so that neither costs a copy.
@@ -75,31 +84,84 @@ class History(Sequence[Step]):
 
     @classmethod
     def from_frame(cls, frame: "pd.DataFrame", problem: Any, *, decimal: str | None = None) -> "History":
-        """The results in a DataFrame's columns `computation` and `outcome`, read as `read_csv` reads them."""
+        """The results in a DataFrame's columns `computation` and `outcome`, read as `read_csv` reads them.
+
+        Args:
+            frame: One row a step.
+            problem: Gives the labels and the form of each outcome.
+            decimal: As in `read_csv`.
+
+        Returns:
+            The history.
+
+        Example:
+            >>> frame = bm.History([(0, 1), (1, 0)]).to_frame()
+            >>> list(bm.History.from_frame(frame, bm.problems.bernoulli_arms(2)))
+            [(0, 1), (1, 0)]
+        """
         return tables.read_frame(frame, problem, cls(), decimal)
 
     @classmethod
     def read_csv(cls, path: Any, problem: Any, *, decimal: str | None = None, encoding: str = "utf-8-sig") -> "History":
-        """The results in a CSV file's columns `computation` and `outcome`.
+        r"""The results in a CSV file's columns `computation` and `outcome`.
 
         A row that `problem` doesn't offer or rules out raises a `HistoryError` that names its line.
 
         Args:
             path: A path, or a file open as text.
+            problem: Gives the labels and the form of each outcome.
             decimal: "." or ",". Needed only if the file leaves it open whether 1,234 is over a thousand.
+            encoding: The file's text encoding.
+
+        Returns:
+            The history.
+
+        Example:
+            >>> _ = Path("flips.csv").write_text("computation,outcome\n0,1\n1,0\n")
+            >>> list(bm.History.read_csv("flips.csv", bm.problems.bernoulli_arms(2)))
+            [(0, 1), (1, 0)]
         """
         return tables.read_csv(path, problem, cls(), decimal, encoding)
 
     def to_frame(self) -> "pd.DataFrame":
-        """One row a step, with the columns `computation` and `outcome`. Arrays become lists."""
+        """The history as a table.
+
+        Returns:
+            One row a step, with the columns `computation` and `outcome`. Arrays become lists.
+
+        Example:
+            >>> bm.History([("a", 1)]).to_frame().to_dict("records")
+            [{'computation': 'a', 'outcome': 1}]
+        """
         return tables.to_frame(self)
 
     def to_csv(self, path: Any) -> None:
-        """Write a file that `read_csv` reads back equal, and in which no label can be taken for a formula."""
+        """Write a file that `read_csv` reads back equal, and in which no label can be taken for a formula.
+
+        Args:
+            path: Where to write.
+
+        Example:
+            >>> bm.History([("a", 1)]).to_csv("results.csv")
+            >>> Path("results.csv").read_text(encoding="utf-8-sig").split()
+            ['computation,outcome', 'a,1']
+        """
         tables.write_csv(self, path)
 
     def then(self, computation: Label, outcome: Any) -> "History":
-        """A new history with one more step."""
+        """Add a step.
+
+        Args:
+            computation: What ran.
+            outcome: What it showed.
+
+        Returns:
+            A new history. This one is unchanged.
+
+        Example:
+            >>> list(bm.History().then("a", 1))
+            [('a', 1)]
+        """
         step, steps, length = _stored(self._length, (computation, outcome)), self._steps, self._length
         if len(steps) == length:
             steps.append(step)
@@ -112,7 +174,18 @@ class History(Sequence[Step]):
         return tuple(computation for computation, _ in self)
 
     def outcomes(self, computation: Label) -> list[Any]:
-        """What `computation` showed each time it ran."""
+        """Look up the results of one computation.
+
+        Args:
+            computation: Its label.
+
+        Returns:
+            What it showed each time it ran, in order.
+
+        Example:
+            >>> bm.History([("a", 1), ("b", 1), ("a", 0)]).outcomes("a")
+            [1, 0]
+        """
         return [outcome for ran, outcome in self if ran == computation]
 
     @overload

@@ -20,8 +20,28 @@ class TargetLoss:
 
 
 class ZeroOne(TargetLoss):
-    """Guess `target(theta)`, and lose 1 if the guess is wrong."""
+    """Guess `target(theta)`, and lose 1 if the guess is wrong.
+
+    Args:
+        target: A function of Θ with finitely many values.
+
+    Example:
+        >>> coin = lambda: pyro.sample("coin", dist.Bernoulli(0.8))
+        >>> problem = bm.Problem(coin, lambda side, _: side, ["look"], loss=bm.ZeroOne(lambda side: side))
+        >>> round(bm.infer(problem).risk, 4)
+        0.2
+    """
 
 
 class LogLoss(TargetLoss):
-    """Report a dict of probabilities for `target(theta)`, and lose -ln of that given to the truth."""
+    """Report a dict of probabilities for `target(theta)`, and lose -ln of that given to the truth.
+
+    Args:
+        target: A function of Θ with finitely many values.
+
+    Example:
+        >>> coin = lambda: pyro.sample("coin", dist.Bernoulli(0.5))
+        >>> problem = bm.Problem(coin, lambda side, _: side, ["look"], loss=bm.LogLoss(lambda side: side))
+        >>> round(bm.infer(problem).risk, 4)  # ln 2
+        0.6931
+    """

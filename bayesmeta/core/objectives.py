@@ -66,7 +66,15 @@ class Objective:
 
 @dataclass(frozen=True)
 class Budget(Objective):
-    """Minimise expected loss, spending at most `budget`."""
+    """Minimise expected loss, spending at most `budget`.
+
+    Args:
+        budget: The most that computations may cost in all.
+
+    Example:
+        >>> bm.dynamic_voc(bm.infer(bm.problems.bernoulli_arms(2)), bm.Budget(0.5)).best  # a flip costs 1
+        STOP
+    """
 
     budget: float
     price: float = field(default=0.0, init=False, repr=False)
@@ -79,7 +87,17 @@ class Budget(Objective):
 
 @dataclass(frozen=True)
 class Price(Objective):
-    """Minimise expected loss plus `price` times cost, spending at most `budget`."""
+    """Minimise expected loss plus `price` times cost, spending at most `budget`.
+
+    Args:
+        price: The loss that one unit of cost is worth.
+        budget: The most that computations may cost in all.
+
+    Example:
+        >>> belief = bm.infer(bm.problems.bernoulli_arms(2))
+        >>> bm.myopic_voc(belief, bm.Price(0.01)).best, bm.myopic_voc(belief, bm.Price(0.1)).best
+        (0, STOP)
+    """
 
     price: float = field()
     budget: float = math.inf
@@ -94,7 +112,15 @@ class Price(Objective):
 
 @dataclass(frozen=True)
 class Certificate(Objective):
-    """Minimise the expected cost of proving that some decision has zero loss."""
+    """Minimise the expected cost of proving that some decision has zero loss.
+
+    Args:
+        budget: The most that computations may cost in all.
+
+    Example:
+        >>> print(round(bm.solve(bm.problems.bernoulli_tree(1), bm.Certificate()).loss, 4))  # reveals needed
+        1.0
+    """
 
     budget: float = math.inf
     price: float = field(default=1.0, init=False, repr=False)

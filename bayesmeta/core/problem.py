@@ -43,6 +43,13 @@ class Problem:
         certificate: `certificate(history)` returns a decision proved to have zero loss, or None.
         order_matters: False promises that the functions above give the same answer for any reordering of a
             history, which lets planners merge such histories. It changes nothing if none reads the history.
+
+    Example:
+        >>> prior = lambda: pyro.sample("rate", dist.Beta(torch.ones(2), 1.0).to_event(1))
+        >>> observe = lambda rate, arm: pyro.sample("worked", dist.Bernoulli(rate[arm]))
+        >>> problem = bm.Problem(prior, observe, range(2), decisions=range(2), utilities=lambda rate: rate)
+        >>> bm.infer(problem, [(0, 0)]).decision
+        1
     """
 
     _rehearsal: Rehearsal | None = None

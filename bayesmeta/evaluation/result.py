@@ -38,6 +38,11 @@ class Evaluation:
         seconds: The CPU time that each policy's episodes took.
         complete: False if the run was interrupted, so that only its finished episodes are here.
         effort: The `effort` that each `Dynamic` policy played at. Pass it to `Dynamic` to run the same in a `Study`.
+
+    Example:
+        >>> result = bm.evaluate(bm.problems.stopping(), {"a": bm.policies.Myopic()}, bm.Budget(2), episodes=8)
+        >>> len(result.episodes), result.complete
+        (8, True)
     """
 
     episodes: "pd.DataFrame"
@@ -52,7 +57,16 @@ class Evaluation:
         return self.episodes[[name == policy for name in self.episodes["policy"]] or slice(0)].set_index("episode")
 
     def summary(self) -> "pd.DataFrame":
-        """Means by policy. `stderr` is that of `total`; to compare two policies use `compare`, which pairs."""
+        """Means by policy. `stderr` is that of `total`; to compare two policies use `compare`, which pairs.
+
+        Returns:
+            A row for each policy: `total`, `stderr`, `loss`, `cost`, `steps`, `certified`, any `gap`, and `episodes`.
+
+        Example:
+            >>> result = bm.evaluate(bm.problems.stopping(), {"a": bm.policies.Myopic()}, bm.Budget(2), episodes=8)
+            >>> result.summary()["cost"].to_dict()
+            {'a': 2.0}
+        """
         import pandas as pd
 
         rows = []
@@ -66,19 +80,51 @@ class Evaluation:
         return pd.DataFrame(rows, pd.Index(list(self.seconds), name="policy", tupleize_cols=False))
 
     def compare(self, a: Any, b: Any) -> Estimate:
-        """Policy `a`'s total minus `b`'s, over the same worlds. Negative means that `a` is better."""
+        """Compare two policies over the same worlds.
+
+        Args:
+            a, b: The policies' names.
+
+        Returns:
+            The mean of `a`'s total minus `b`'s. Negative means that `a` is better.
+
+        Example:
+            >>> twins = {"a": bm.policies.Myopic(), "b": bm.policies.Myopic()}
+            >>> bm.evaluate(bm.problems.stopping(), twins, bm.Budget(2), episodes=8, seed=0).compare("a", "b").value
+            0.0
+        """
         first, second = self._of(a)["total"].align(self._of(b)["total"], join="inner")
         return _mean((first - second).where(first != second, 0.0))
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw each policy's mean total, and return the Matplotlib axes."""
+        """Draw each policy's mean total.
+
+        Args:
+            ax: The Matplotlib axes to draw on; by default, new ones.
+
+        Returns:
+            The axes.
+
+        Example:
+            >>> result = bm.evaluate(bm.problems.stopping(), {"a": bm.policies.Myopic()}, bm.Budget(2), episodes=8)
+            >>> axes = result.plot()
+        """
         summary = self.summary()
         labels = (f"mean {self.objective.total_name}, lower is better", "policy")
         best = min(summary.index, key=summary["total"].to_dict().get)
         return interval_plot(list(summary.index), list(summary["total"]), list(summary["stderr"]), best, labels, ax)
 
     def to_arviz(self) -> Any:
-        """The episodes as draws in a `posterior` group, with a `policy` dimension."""
+        """The episodes as draws in a `posterior` group, with a `policy` dimension.
+
+        Returns:
+            `InferenceData` under ArviZ 0.23, and a `DataTree` under 1.x.
+
+        Example:
+            >>> result = bm.evaluate(bm.problems.stopping(), {"a": bm.policies.Myopic()}, bm.Budget(2), episodes=8)
+            >>> result.to_arviz().posterior.sizes["policy"]
+            1
+        """
         frames = [self._of(policy).drop(columns="policy") for policy in self.seconds]
         shared = sorted(set.intersection(*(set(frame.index) for frame in frames)))
         draws = {c: np.stack([f.loc[shared, c].to_numpy(float) for f in frames], -1)[None] for c in frames[0]}

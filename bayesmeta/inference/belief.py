@@ -77,7 +77,20 @@ class Settings:
 
 
 class Belief:
-    """The posterior over worlds at one history. Immutable; made by `infer` and `update`."""
+    """The posterior over worlds at one history. Immutable; made by `infer` and `update`.
+
+    Attributes:
+        history: The results that it is conditioned on.
+        decision: The Bayes decision, which stopping now would take.
+        risk: That decision's expected loss.
+        available: The computations that may run next.
+        method: "exact", "smc", "nuts" or "svi". `diagnostics` says why.
+
+    Example:
+        >>> belief = bm.infer(bm.problems.bernoulli_arms(2), [(1, 1)])
+        >>> belief.decision, belief.method
+        (1, 'exact')
+    """
 
     def __init__(
         self, settings: Settings, history: History, earlier: Posterior | None = None, reason: str = ""
@@ -156,7 +169,19 @@ class Belief:
 
     @_checked_update
     def update(self, computation: Label, outcome: Any) -> "Belief":
-        """The belief after `computation` showed `outcome`."""
+        """The belief after `computation` showed `outcome`.
+
+        Args:
+            computation: One that is available.
+            outcome: What it showed, in the form that `observe` returns.
+
+        Returns:
+            A new belief. This one is unchanged.
+
+        Example:
+            >>> bm.infer(bm.problems.bernoulli_arms(2)).update(0, 0).decision
+            1
+        """
         history = self.history.then(computation, outcome)
         self.problem.check_available(history, len(self.history))
         if not self.self_contained:
@@ -165,12 +190,37 @@ class Belief:
 
     @checked
     def sample(self, n: int, *, seed: int | None = None) -> Any:
-        """`n` draws of Θ, with leading dimension `n`."""
+        """Draw worlds from the posterior.
+
+        Args:
+            n: How many.
+            seed: Makes the draws repeatable.
+
+        Returns:
+            Θ in the form that the prior returns, with a leading dimension of `n`.
+
+        Example:
+            >>> bm.infer(bm.problems.bernoulli_arms(2)).sample(5, seed=0).shape
+            torch.Size([5, 2])
+        """
         return self.worlds(arguments.count("n", n, most=MAX_DRAWS), seeds.resolve(seed)).theta
 
     @checked
     def predict(self, computation: Label, n: int, *, seed: int | None = None) -> Any:
-        """`n` draws of what `computation` would show, with leading dimension `n`."""
+        """Draw outcomes from the posterior predictive distribution.
+
+        Args:
+            computation: One that is available.
+            n: How many outcomes.
+            seed: Makes the draws repeatable.
+
+        Returns:
+            Outcomes in the form that `observe` returns, with a leading dimension of `n`.
+
+        Example:
+            >>> bm.infer(bm.problems.bernoulli_arms(2)).predict(0, 5, seed=0).shape
+            torch.Size([5])
+        """
         computation, seed = label(computation), seeds.resolve(seed)
         if computation not in (available := self.problem.available(self.history)):
             raise HistoryError(f"Computation {computation!r} is not available: {arguments.brief(available)} are.")
@@ -181,7 +231,18 @@ class Belief:
 
     @checked
     def to_arviz(self, *, seed: int | None = None) -> Any:
-        """The posterior, posterior predictive, observed data and diagnostics, for ArviZ."""
+        """The posterior, posterior predictive, observed data and diagnostics, for ArviZ.
+
+        Args:
+            seed: Makes the draws repeatable.
+
+        Returns:
+            `InferenceData` under ArviZ 0.23, and a `DataTree` under 1.x.
+
+        Example:
+            >>> "chain" in bm.infer(bm.problems.bernoulli_arms(2)).to_arviz(seed=0).posterior.dims
+            True
+        """
         seed = self._seed("arviz") if seed is None else seeds.resolve(seed)
         return to_arviz(self.program, self.posterior, self.history, self.available, seed)
 
@@ -337,11 +398,21 @@ def infer(
     """The posterior over worlds after `history`.
 
     Args:
+        problem: The model.
+        history: The `(computation, outcome)` pairs so far, in order.
         method: "auto" is exact where the program's structure allows, and SMC otherwise. "exact" raises if no
             enumeration, conjugacy or linear-Gaussian algebra applies. "smc", "nuts" and "svi" force a sampler.
         particles: How many worlds a sampler starts with.
         seed: Makes sampling repeatable.
         device: "cpu" (the default) or a CUDA device.
+
+    Returns:
+        The belief, from which values are computed.
+
+    Example:
+        >>> belief = bm.infer(bm.problems.bernoulli_arms(2), [(0, 0), (1, 1)])
+        >>> belief.decision, belief.method
+        (1, 'exact')
     """
     arguments.instance("problem", problem, Problem)
     arguments.one_of("method", method, METHODS)

@@ -138,7 +138,6 @@ def dynamic_voc(
         and seed runs: a computation, `STOP`, or `WAIT` if results are pending.
 
     Example:
-        >>> import bayesmeta as bm
         >>> belief = bm.infer(bm.problems.bernoulli_arms(2), [(0, 1), (0, 1)])
         >>> bm.myopic_voc(belief, bm.Price(0.001)).best
         STOP

@@ -36,6 +36,11 @@ class Solution:
     Attributes:
         belief: The belief at the root.
         objective: What was minimised.
+
+    Example:
+        >>> solution = bm.solve(bm.problems.bernoulli_arms(2), bm.Price(0.01, budget=4))
+        >>> solution.policy(solution.belief, solution.objective)
+        0
     """
 
     def __init__(self, belief: Belief, objective: Objective) -> None:
@@ -93,11 +98,33 @@ class Solution:
         return 0.0 if self.belief.certifies else -float(self._root.lower.max())
 
     def voc(self, history: Iterable[Step] | None = None) -> Values:
-        """Dynamic VOC after `history`, the whole transcript; by default, at the root."""
+        """The dynamic VOC of each computation.
+
+        Args:
+            history: The whole transcript, which extends the solved one. By default, the solved one.
+
+        Returns:
+            The values, for the budget that is left there.
+
+        Example:
+            >>> bm.solve(bm.problems.bernoulli_arms(2), bm.Price(0.01, budget=4)).voc([(0, 1), (1, 0)]).best
+            STOP
+        """
         return self._voc(self._at(history)[1])
 
     def q(self, history: Iterable[Step] | None = None) -> Values:
-        """Q: the expected loss of running each computation first and then acting optimally."""
+        """Q: the expected loss of running each computation first and then acting optimally.
+
+        Args:
+            history: The whole transcript, which extends the solved one. By default, the solved one.
+
+        Returns:
+            The losses, for the budget that is left there. Under `Certificate` they are expected costs.
+
+        Example:
+            >>> round(bm.solve(bm.problems.bernoulli_arms(2), bm.Price(0.01, budget=4)).q()[0].value, 4)
+            0.0783
+        """
         belief, plan = self._at(history)
         voc = self._voc(plan)
         if self.objective.needs_proof or belief.problem.loss is not None:
@@ -157,7 +184,6 @@ def solve(problem: Problem, objective: Objective, history: Iterable[Step] = ()) 
         LimitError: The belief is not exact, or there are too many outcomes or states.
 
     Example:
-        >>> import bayesmeta as bm
         >>> solution = bm.solve(bm.problems.bernoulli_arms(2), bm.Price(0.01, budget=4))
         >>> round(solution.gain, 4)
         0.0883

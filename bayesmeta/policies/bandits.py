@@ -27,6 +27,13 @@ class UCB1(TallyPolicy):
 
     Args:
         kappa: 4 is the published rule, for rewards in [0, 1]. Multiply it by the square of a wider range.
+        arms: `{computation: decision}`. By default a computation samples the decision with its label.
+        means: "sample" averages outcomes; "posterior" uses the belief's expected utilities.
+        decide: "bayes" ends with the Bayes decision, and "own" with the highest mean.
+
+    Example:
+        >>> bm.policies.UCB1()(bm.infer(bm.problems.bernoulli_arms(2), [(0, 1)]), bm.Budget(4))
+        1
     """
 
     def __init__(self, kappa: float = 4.0, *, arms: Arms = None, means: str = "sample", decide: str = "bayes") -> None:
@@ -42,7 +49,16 @@ class UCB1(TallyPolicy):
 
 
 class Thompson(ArmPolicy):
-    """Draw a world from the belief, and sample the arm that is best in it (Thompson, 1933)."""
+    """Draw a world from the belief, and sample the arm that is best in it (Thompson, 1933).
+
+    Args:
+        arms: `{computation: decision}`. By default a computation samples the decision with its label.
+
+    Example:
+        >>> belief = bm.infer(bm.problems.gaussian_arms(2, mean=[0, 10]))
+        >>> bm.policies.Thompson()(belief, bm.Budget(4), seed=0)
+        1
+    """
 
     def __init__(self, *, arms: Arms = None) -> None:
         super().__init__(arms)
@@ -79,6 +95,15 @@ class TopTwoThompson(Thompson):
     """Sample Thompson's arm with probability `beta`, and otherwise redraw until another wins (Russo, 2016).
 
     If 64 redraws all agree, it takes the arm that is the fewest standard deviations behind in them.
+
+    Args:
+        beta: The probability of sampling the first winner.
+        arms: `{computation: decision}`. By default a computation samples the decision with its label.
+
+    Example:
+        >>> belief = bm.infer(bm.problems.gaussian_arms(2, mean=[0, 10]))
+        >>> bm.policies.TopTwoThompson(beta=0.001)(belief, bm.Budget(4), seed=0)  # the challenger
+        0
     """
 
     def __init__(self, beta: float = 0.5, *, arms: Arms = None) -> None:
@@ -113,6 +138,15 @@ class SequentialHalving(TallyPolicy):
 
     Means pool all rounds, every round samples each survivor at least once, and what rounding leaves goes to
     later rounds. Samples in the history count as part of the schedule.
+
+    Args:
+        arms: `{computation: decision}`. By default a computation samples the decision with its label.
+        means: "sample" averages outcomes; "posterior" uses the belief's expected utilities.
+        decide: "bayes" ends with the Bayes decision, and "own" with the highest mean.
+
+    Example:
+        >>> bm.policies.SequentialHalving()(bm.infer(bm.problems.bernoulli_arms(2), [(0, 1)]), bm.Budget(4))
+        0
     """
 
     def __init__(self, *, arms: Arms = None, means: str = "sample", decide: str = "bayes") -> None:
@@ -165,6 +199,13 @@ class OCBA(TallyPolicy):
 
     Args:
         initial: The samples of each arm that come first: at most half the budget, but at least 1 each.
+        arms: `{computation: decision}`. By default a computation samples the decision with its label.
+        means: "sample" averages outcomes; "posterior" uses the belief's expected utilities.
+        decide: "bayes" ends with the Bayes decision, and "own" with the highest mean.
+
+    Example:
+        >>> bm.policies.OCBA()(bm.infer(bm.problems.bernoulli_arms(2), [(0, 1)]), bm.Budget(20))
+        1
     """
 
     needs_outcomes = True

@@ -18,6 +18,14 @@ class WeightedAStar:
 
     The problem needs a method `frontier(history)`, as those of `problems.uncertain_graph` have. Under a
     `Price` it stops once it has an incumbent and no g + `weight`·h promises to save more than the price.
+
+    Args:
+        weight: How much h counts against g.
+
+    Example:
+        >>> belief = bm.infer(bm.problems.uncertain_lattice(2, 2), [((0, 0), [1, 4])])
+        >>> bm.policies.WeightedAStar(3)(belief, bm.Certificate())
+        (0, 1)
     """
 
     weight: float = 2.0
@@ -51,14 +59,26 @@ class WeightedAStar:
 
 @dataclass(frozen=True)
 class AStar(WeightedAStar):
-    """Expand the lowest g + h: `WeightedAStar` at weight 1."""
+    """Expand the lowest g + h: `WeightedAStar` at weight 1.
+
+    Example:
+        >>> belief = bm.infer(bm.problems.uncertain_lattice(2, 2), [((0, 0), [1, 4])])
+        >>> bm.policies.AStar()(belief, bm.Certificate())
+        (0, 1)
+    """
 
     weight: float = field(default=1.0, init=False, repr=False)
 
 
 @dataclass(frozen=True)
 class GreedyBestFirst(WeightedAStar):
-    """Expand the lowest h: the limit of `WeightedAStar` as its weight grows."""
+    """Expand the lowest h: the limit of `WeightedAStar` as its weight grows.
+
+    Example:
+        >>> belief = bm.infer(bm.problems.uncertain_lattice(2, 2), [((0, 0), [1, 4])])
+        >>> bm.policies.GreedyBestFirst()(belief, bm.Certificate())
+        (0, 1)
+    """
 
     weight: float = field(default=math.inf, init=False, repr=False)
 

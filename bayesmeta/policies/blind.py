@@ -27,7 +27,12 @@ from .myopic import while_paying
 
 
 class Uniform(Policy):
-    """Run the computation that has run least often, until the budget is spent or a certificate is found."""
+    """Run the computation that has run least often, until the budget is spent or a certificate is found.
+
+    Example:
+        >>> bm.policies.Uniform()(bm.infer(bm.problems.bernoulli_arms(2), [(0, 1)]), bm.Budget(4))
+        1
+    """
 
     def prepared(self, root: State, objective: Objective, seed: int) -> Policy:
         if not objective.needs_proof:
@@ -64,7 +69,12 @@ class InformationGain(Policy):
     Information has no price, so under a `Price` it stops when no myopic VOC pays.
 
     Args:
+        target: A function of Θ. By default, all of Θ.
         per_cost: Divide the information by the cost.
+
+    Example:
+        >>> bm.policies.InformationGain()(bm.infer(bm.problems.bernoulli_arms(2), [(0, 1)]), bm.Budget(4))
+        1
     """
 
     def __init__(self, target: Callable[[Any], Any] | None = None, *, per_cost: bool = False) -> None:

@@ -34,6 +34,10 @@ class BMPS(StoppingPolicy):
     Args:
         weights: `(w1, w2, w3, w4)`. Without them it trains on the first problem and objective that it is
             given, and again if the model or price changes or the budget grows.
+
+    Example:
+        >>> bm.policies.BMPS((0.5, 0.2, 0.3, 1.0))(bm.infer(bm.problems.bernoulli_arms(2)), bm.Price(0.01, 4))
+        0
     """
 
     def __init__(self, weights: Sequence[float] | None = None) -> None:
@@ -50,9 +54,20 @@ class BMPS(StoppingPolicy):
         episodes: int | None = None,
         seed: int | None = None,
     ) -> "BMPS":
-        """The policy with the weights that do best in simulation.
+        """Search for the weights that do best in simulation.
 
-        `episodes` counts all the simulated episodes, and by default is as many as take a few seconds.
+        Args:
+            problem, objective, history: What to simulate, as in `evaluate`.
+            episodes: The total over all candidates. By default, as many as take a few seconds.
+            seed: Makes the search repeatable.
+
+        Returns:
+            The policy, with its `weights`.
+
+        Example:
+            >>> policy = bm.policies.BMPS.train(bm.problems.stopping(), bm.Price(0.01, 2), episodes=256, seed=0)
+            >>> len(policy.weights)
+            4
         """
         fit = lambda root, seed: cls()._fitted(root, objective, episodes, seed)
         return on_root(problem, objective, history, episodes, seed, fit)

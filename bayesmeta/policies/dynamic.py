@@ -33,7 +33,6 @@ class Dynamic(Planning, Policy):
         From a call, `dynamic_voc(...).best` with the same options and seed.
 
     Example:
-        >>> import bayesmeta as bm
         >>> belief = bm.infer(bm.problems.bernoulli_arms(2), [(0, 1), (0, 1)])
         >>> bm.policies.Dynamic()(belief, bm.Price(0.001, budget=6))
         0

@@ -31,6 +31,10 @@ class Myopic(StoppingPolicy):
 
     Args:
         cost_weight: Multiplies the price. Under 1 it offsets myopic VOC's habit of stopping too early.
+
+    Example:
+        >>> bm.policies.Myopic()(bm.infer(bm.problems.bernoulli_arms(2), [(0, 1), (0, 1)]), bm.Price(0.001))
+        STOP
     """
 
     def __init__(self, cost_weight: float = 1.0) -> None:
@@ -46,9 +50,21 @@ class Myopic(StoppingPolicy):
         episodes: int | None = None,
         seed: int | None = None,
     ) -> "Myopic":
-        """The policy with the cost weight that does best in simulation, as in Heindrich and others' MGPO.
+        """Search for the cost weight that does best in simulation, as in Heindrich and others' MGPO.
 
-        `episodes` counts all the simulated episodes, and by default is as many as take a few seconds.
+        Args:
+            problem, objective, history: What to simulate, as in `evaluate`.
+            episodes: The total over all candidates. By default, as many as take a few seconds.
+            seed: Makes the search repeatable.
+
+        Returns:
+            The policy, with its `cost_weight`.
+
+        Example:
+            >>> problem, objective = bm.problems.bernoulli_arms(2), bm.Price(0.01, 2)
+            >>> policy = bm.policies.Myopic.tuned(problem, objective, episodes=256, seed=0)
+            >>> policy(bm.infer(problem), objective)
+            0
         """
 
         def rule(state: State, weights: Tensor, seed: int) -> Tensor:
@@ -71,7 +87,12 @@ class Myopic(StoppingPolicy):
 
 
 class VOCPerCost(StoppingPolicy):
-    """Run the computation of highest myopic VOC per unit cost. Under a `Price`, stop when none pays."""
+    """Run the computation of highest myopic VOC per unit cost. Under a `Price`, stop when none pays.
+
+    Example:
+        >>> bm.policies.VOCPerCost()(bm.infer(bm.problems.bernoulli_arms(2, cost={0: 2, 1: 1})), bm.Budget(4))
+        1
+    """
 
     def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
         gross = state.myopic()
@@ -91,6 +112,10 @@ class Blinkered(StoppingPolicy):
 
     The value is exact for Beta arms and small discrete problems, and found on a grid for Gaussians. Otherwise
     the first run is exact and later ones are taken as Normal. Without repeats this is `Myopic`.
+
+    Example:
+        >>> bm.policies.Blinkered()(bm.infer(bm.problems.bernoulli_arms(2), [(0, 1), (0, 1)]), bm.Price(0.001, 6))
+        1
     """
 
     def __init__(self) -> None:

@@ -28,6 +28,10 @@ class Softmax:
     Args:
         values: A function `(belief, objective) -> Values`, such as `dynamic_voc`.
         temperature: In the units of the values. Near 0 the best is certain.
+
+    Example:
+        >>> bm.policies.Softmax()(bm.infer(bm.problems.bernoulli_arms(2)), bm.Budget(4))
+        {0: 0.5, 1: 0.5}
     """
 
     def __new__(cls, values: Valuer = myopic_voc, temperature: float = 1.0) -> "Softmax":

@@ -32,6 +32,10 @@ class UCT:
         kappa: The Hoeffding bound holds with probability 1 - N(s)^-kappa.
         decide: "visits" or "mean" follows the most visited or highest mean moves down to a decision, and
             "bayes" takes the belief's decision.
+
+    Example:
+        >>> bm.policies.UCT()(bm.infer(bm.problems.bernoulli_arms(2), [(0, 1)]), bm.Budget(4), seed=0)
+        1
     """
 
     kappa: float = DEFAULT_KAPPA

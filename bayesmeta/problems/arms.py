@@ -31,7 +31,20 @@ def _choose_best(prior: Any, observe: Any, arms: int, cost: Any) -> Problem:
 
 @shielded
 def bernoulli_arms(arms: int, alpha: Numbers = 1.0, beta: Numbers = 1.0, *, cost: Any = 1.0) -> Problem:
-    """Arms with independent Beta(`alpha`, `beta`) success rates. A computation flips one; its rate is the utility."""
+    """Arms with independent Beta(`alpha`, `beta`) success rates. A computation flips one; its rate is the utility.
+
+    Args:
+        arms: How many.
+        alpha, beta: The prior's parameters: one number, or one for each arm.
+        cost: As in `Problem`.
+
+    Returns:
+        The problem, whose computations and decisions are 0 to `arms` - 1.
+
+    Example:
+        >>> bm.infer(bm.problems.bernoulli_arms(3, alpha=[1, 1, 2])).decision
+        2
+    """
     arms = arguments.count("arms", arms)
     law = dist.Beta(_each("alpha", alpha, arms), _each("beta", beta, arms)).to_event(1)
 
@@ -51,9 +64,21 @@ def gaussian_arms(
     correlation: float | Tensor = 0.0,
     cost: Any = 1.0,
 ) -> Problem:
-    """Arms with Normal means, sampled with Normal noise of standard deviation `noise`.
+    """Arms with Normal means, sampled with Normal noise. `mean`, `sd` and `noise` may differ by arm.
 
-    `correlation` is that of every pair of means, or a matrix, which may be singular.
+    Args:
+        arms: How many.
+        mean, sd: The prior mean and standard deviation of an arm's mean.
+        noise: The standard deviation of a sample.
+        correlation: That of every pair of means, or a matrix, which may be singular.
+        cost: As in `Problem`.
+
+    Returns:
+        The problem, whose computations and decisions are 0 to `arms` - 1.
+
+    Example:
+        >>> bm.infer(bm.problems.gaussian_arms(3), [(1, 0.4)]).decision
+        1
     """
     arms = arguments.count("arms", arms)
     means, sds, noises = (
@@ -78,7 +103,15 @@ def gaussian_arms(
 
 @shielded
 def stopping() -> Problem:
-    """Flip one Beta(1, 1) coin as often as is worthwhile, then guess its next flip for +1 or -1."""
+    """Flip one Beta(1, 1) coin as often as is worthwhile, then guess its next flip for +1 or -1.
+
+    Returns:
+        The problem.
+
+    Example:
+        >>> round(bm.solve(bm.problems.stopping(), bm.Budget(1)).gain, 4)
+        0.3333
+    """
 
     def utility(rate: Tensor, guess: str) -> Tensor:
         return 2 * rate - 1 if guess == "heads" else 1 - 2 * rate

@@ -50,6 +50,13 @@ def bandit_tree(
         noise: The standard deviation of a sample.
         commit: How many moves are decided now; a decision is worth the best leaf below it. The default, all
             of them, picks a leaf, and keeps the whole problem linear-Gaussian. 1 picks the root move only.
+
+    Returns:
+        The problem, whose labels are paths of moves.
+
+    Example:
+        >>> bm.infer(bm.problems.bandit_tree(depth=2)).available
+        ((0, 0), (0, 1), (1, 0), (1, 1))
     """
     levels = _levels(depth, branching)
     decisions = levels[depth if commit is None else arguments.count("commit", commit, most=depth)]
@@ -77,6 +84,17 @@ def expansion_tree(rewards: Sequence[Sequence[float]] = ((-1, 1), (-2, 2), (-4, 
     A computation expands a node, once: it shows the rewards of the node's moves, as a vector, and makes its
     children available. The root, `()`, comes first. A decision is a root move, such as `(0,)`, and is worth
     the best total reward of a path that starts with it.
+
+    Args:
+        rewards: For each depth, the equally likely rewards of a move.
+        branching: The number of moves at each node.
+
+    Returns:
+        The problem.
+
+    Example:
+        >>> bm.infer(bm.problems.expansion_tree([(-1, 1), (-2, 2)]), [((), [1, -1])]).available
+        ((0,), (1,))
     """
     try:
         values = [torch.tensor([float(reward) for reward in level], dtype=torch.float64) for level in rewards]

@@ -13,6 +13,18 @@ def information_counterexample(epsilon: float = 0.01, q: float = 0.2) -> Problem
     """Guess a fair bit X, at stake `epsilon`, and a bit W that is 1 with probability `q` < 1/2, at stake 1.
 
     Revealing "X" gives more information, ln 2, but is worth `epsilon` / 2. Revealing "W" is worth `q`.
+
+    Args:
+        epsilon: The loss from a wrong guess of X.
+        q: The probability that W is 1.
+
+    Returns:
+        The problem.
+
+    Example:
+        >>> belief = bm.infer(bm.problems.information_counterexample())
+        >>> bm.information_gain(belief).best, bm.myopic_voc(belief).best
+        ('X', 'W')
     """
     epsilon, q = arguments.positive("epsilon", epsilon), arguments.positive("q", q)
     if q >= 0.5:

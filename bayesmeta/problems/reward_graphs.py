@@ -43,6 +43,17 @@ def mouselab(
     """A tree with `branching[d]` children at depth d, whose rewards are uniform on `rewards[d]`.
 
     A node is the tuple of choices that leads to it. A computation reveals one; a decision is a leaf.
+
+    Args:
+        branching: For each depth, the number of children of a node.
+        rewards: For each depth, the equally likely rewards of those children.
+
+    Returns:
+        The problem.
+
+    Example:
+        >>> bm.infer(bm.problems.mouselab(), [((2, 0, 1), 48)]).decision
+        (2, 0, 1)
     """
     widths = [arguments.count("branching", width) for width in branching]
     if not widths or len(rewards) != len(widths) or not all(map(len, rewards)):
@@ -62,7 +73,18 @@ def mouselab(
 
 @shielded
 def bernoulli_tree(height: int) -> Problem:
-    """A binary tree with a fair reward of +1 or -1 on each node below the root, labelled as in `mouselab`."""
+    """A binary tree with a fair reward of +1 or -1 on each node below the root, labelled as in `mouselab`.
+
+    Args:
+        height: The number of levels below the root.
+
+    Returns:
+        The problem.
+
+    Example:
+        >>> bm.infer(bm.problems.bernoulli_tree(1)).available
+        ((0,), (1,))
+    """
     height = arguments.count("height", height, most=9)
     return mouselab([2] * height, [(-1, 1)] * height)
 
@@ -73,6 +95,17 @@ def goal_graph(goals: int = 2, noise_variance: float = 200.0) -> Problem:
 
     A goal is reached by a bypass, or through an entry, one of its 3 branches, and then either a direct node or a
     detour followed by one of 2 sides. Nodes are tuples such as `(goal, "branch", 2)`; a decision is a path.
+
+    Args:
+        goals: How many.
+        noise_variance: The variance of one inspection.
+
+    Returns:
+        The problem.
+
+    Example:
+        >>> len(bm.infer(bm.problems.goal_graph(2)).available)
+        36
     """
     noise = arguments.positive("noise_variance", noise_variance) ** 0.5
     sds: dict[Any, float] = {}

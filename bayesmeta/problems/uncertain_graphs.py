@@ -133,6 +133,14 @@ def uncertain_graph(
         heuristic: Each node's h for the best-first policies; by default its least possible cost to go.
         penalty: The cost of giving up, at which every path's cost is capped too. The default is 1 plus the
             sum of all edges' highest finite costs, which is above any path's.
+
+    Returns:
+        The problem, with a `frontier(history)` for the best-first policies.
+
+    Example:
+        >>> problem = bm.problems.uncertain_graph({("s", "a"): (1, 5), ("a", "g"): 1, ("s", "g"): 4}, "s", "g")
+        >>> bm.infer(problem, [("s", [1, 4]), ("a", [1])]).decision
+        ('s', 'a', 'g')
     """
     if not isinstance(edges, Mapping) or not all(type(edge) is tuple and len(edge) == 2 for edge in edges):
         raise ArgumentError(f"edges must map (tail, head) pairs to costs, not {arguments.brief(edges)}.")
@@ -159,7 +167,20 @@ def uncertain_graph(
 def uncertain_lattice(
     rows: int = 2, columns: int = 3, costs: Costs = (1, 4), *, penalty: float | None = None
 ) -> UncertainGraph:
-    """An `uncertain_graph` of `(row, column)` nodes, crossed corner to corner by moves right and down."""
+    """An `uncertain_graph` of `(row, column)` nodes, crossed corner to corner by moves right and down.
+
+    Args:
+        rows, columns: Its size, in nodes.
+        costs: What each edge may cost, as in `uncertain_graph`.
+        penalty: The cost of giving up, as in `uncertain_graph`.
+
+    Returns:
+        The problem.
+
+    Example:
+        >>> bm.infer(bm.problems.uncertain_lattice(2, 2), [((0, 0), [1, 4])]).available
+        ((0, 1), (1, 0))
+    """
     rows, columns = (arguments.count(*size, most=MAX_EDGES) for size in (("rows", rows), ("columns", columns)))
     edges = {
         ((row, column), head): costs

@@ -45,6 +45,11 @@ class Advice:
         exact_belief: Whether the posterior is exact, without which no stop is proved.
         surprises: A sentence for each computation whose results contradict the model.
         objective: The objective, with the budget that is neither spent nor reserved.
+
+    Example:
+        >>> study = bm.Study(bm.problems.bernoulli_arms(2), bm.Budget(1), history=[(0, 1)])
+        >>> study.recommend().decision
+        0
     """
 
     choice: Any
@@ -190,9 +195,18 @@ class Advice:
         )
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw the risk and the VOC of each choice against spend, and return the Matplotlib axes.
+        """Draw the risk and the VOC of each choice against spend.
 
         `values.plot()` draws the present VOC of every computation.
+
+        Args:
+            ax: The Matplotlib axes to draw on; by default, new ones.
+
+        Returns:
+            The axes.
+
+        Example:
+            >>> axes = bm.Study(bm.problems.bernoulli_arms(2), bm.Budget(1)).recommend().plot()
         """
         ax, (risks, values) = axes(ax), self._course()
         ax.plot(*zip(*risks, strict=True), "o-", color=COLOURS[0], markersize=4, label="risk (expected loss)")

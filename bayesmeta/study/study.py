@@ -51,7 +51,6 @@ class Study:
         A study, whose `ask` says what to run and whose `tell` takes the result. `run` loops over both.
 
     Example:
-        >>> import bayesmeta as bm
         >>> study = bm.Study(bm.problems.bernoulli_arms(2), bm.Budget(1), seed=0)
         >>> study.ask()
         0
@@ -142,7 +141,16 @@ class Study:
         return self._planned[1]
 
     def recommend(self) -> Advice:
-        """What `ask()` would return, with the values and reasons. It changes nothing."""
+        """What `ask()` would return, with the values and reasons. It changes nothing.
+
+        Returns:
+            The choice, each computation's value, and the present decision with its risk.
+
+        Example:
+            >>> study = bm.Study(bm.problems.bernoulli_arms(2), bm.Budget(1))
+            >>> study.recommend().choice, study.pending
+            (0, ())
+        """
         return self._journal.call(lambda: self._recommended(self._journal.sync()))
 
     def _recommended(self, ledger: Ledger) -> Advice:
@@ -190,9 +198,15 @@ class Study:
         return [*points, (spent, belief.risk)]
 
     def ask(self) -> Any:
-        """The computation to run next, now pending with its cost reserved.
+        """Choose the computation to run next. It is then pending, with its cost reserved.
 
-        Returns `STOP` when the study is over, and `WAIT` when only pending results can decide.
+        Returns:
+            The computation, `STOP` when the study is over, or `WAIT` when only pending results can decide.
+
+        Example:
+            >>> study = bm.Study(bm.problems.bernoulli_arms(2), bm.Budget(1))
+            >>> study.ask(), study.ask()
+            (0, WAIT)
         """
         event = self._ask()
         return event.computation if isinstance(event, Event) else event
@@ -221,9 +235,17 @@ class Study:
         """Record a result, asked for or not. If this raises, nothing has changed.
 
         Args:
+            computation: What ran.
+            outcome: What it showed.
             cost: What it really cost. By default, what was reserved or charged for the step.
             step: The step that it answers. By default the computation's oldest pending step; if there is
                 none, its latest failed step, or else a new one. `len(study.steps)` always makes a new one.
+
+        Example:
+            >>> study = bm.Study(bm.problems.bernoulli_arms(2), bm.Budget(1))
+            >>> study.tell(1, 1)
+            >>> study.decision, study.spent
+            (1, 1.0)
         """
 
         def propose(ledger: Ledger) -> Event:
@@ -234,7 +256,20 @@ class Study:
         self._journal.commit(propose)
 
     def fail(self, computation: Label, *, cost: float | None = None, step: int | None = None, note: str = "") -> None:
-        """Charge the cost of a computation that gave no result. `cost=0` cancels one that never started."""
+        """Charge the cost of a computation that gave no result. `cost=0` cancels one that never started.
+
+        Args:
+            computation: What failed.
+            cost: What it really cost. By default, what was reserved for it.
+            step: The pending step that failed. By default the computation's oldest.
+            note: Why, for the record.
+
+        Example:
+            >>> study = bm.Study(bm.problems.bernoulli_arms(2), bm.Budget(1))
+            >>> study.fail(study.ask(), note="power cut")
+            >>> len(study.history), study.spent
+            (0, 1.0)
+        """
         self._journal.commit(
             lambda ledger: replace(self._answer(ledger, "fail", label(computation), cost, step), note=str(note))
         )
@@ -260,7 +295,19 @@ class Study:
         return Event(kind, record.step, record.computation, cost=record.cost if cost is None else cost)
 
     def correct(self, step: int, outcome: Any) -> None:
-        """Replace the result of a step. It is not charged again, and the log keeps the old result."""
+        """Replace the result of a step. It is not charged again, and the log keeps the old result.
+
+        Args:
+            step: Its position in `steps`, from 0.
+            outcome: The right result.
+
+        Example:
+            >>> study = bm.Study(bm.problems.bernoulli_arms(2), bm.Budget(1))
+            >>> study.tell(0, 1)
+            >>> study.correct(0, 0)
+            >>> list(study.history)
+            [(0, 0)]
+        """
 
         def propose(ledger: Ledger) -> Event:
             record = _record(ledger, step)
@@ -273,10 +320,20 @@ class Study:
         self._journal.commit(propose)
 
     def run(self, compute: Callable[[Label], Any]) -> Any:
-        """Run `compute(computation) -> outcome` until the study is over, and return the decision.
+        """Ask, compute and tell until the study is over.
 
         If `compute` raises, its step fails and the error is passed on. If it is interrupted, the step stays
         pending. Call `run` again to go on: it begins with the pending steps that no one else is working on.
+
+        Args:
+            compute: `compute(computation)` does the real work, and returns the outcome.
+
+        Returns:
+            The decision.
+
+        Example:
+            >>> bm.Study(bm.problems.bernoulli_arms(2), bm.Budget(2)).run(lambda arm: int(arm == 1))
+            1
         """
         if not callable(compute):
             raise ArgumentError(f"compute must be a function of the computation, not {arguments.brief(compute)}.")
@@ -314,7 +371,17 @@ class Study:
             raise
 
     def to_frame(self) -> "pd.DataFrame":
-        """One row a step, failures and pending steps included. `history.to_csv` saves the results alone."""
+        """The study as a table. `history.to_csv` saves the results alone.
+
+        Returns:
+            One row a step, failures and pending steps included.
+
+        Example:
+            >>> study = bm.Study(bm.problems.bernoulli_arms(2), bm.Budget(1))
+            >>> study.tell(0, 1)
+            >>> study.to_frame()["outcome"].tolist()
+            [1]
+        """
         import pandas as pd
 
         steps, names = self.steps, ("computation", "status", "outcome", "cost", "replaced")
@@ -322,7 +389,17 @@ class Study:
         return pd.DataFrame(columns).rename_axis("step")
 
     def plot(self, ax: Any = None) -> Any:
-        """Draw risk and VOC against spend, and return the Matplotlib axes."""
+        """Draw risk and VOC against spend.
+
+        Args:
+            ax: The Matplotlib axes to draw on; by default, new ones.
+
+        Returns:
+            The axes.
+
+        Example:
+            >>> axes = bm.Study(bm.problems.bernoulli_arms(2), bm.Budget(1), history=[(0, 1)]).plot()
+        """
         return self.recommend().plot(ax)
 
     def __repr__(self) -> str:

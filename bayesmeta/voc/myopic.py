@@ -58,10 +58,10 @@ def myopic_voc(
     Returns:
         An `Estimate` for each available computation, and the `best` of them.
 
-    >>> import bayesmeta as bm
-    >>> values = bm.myopic_voc(bm.infer(bm.problems.bernoulli_arms(2)), bm.Price(0.01))
-    >>> values.best, round(values[0].value, 4)
-    (0, 0.0733)
+    Example:
+        >>> values = bm.myopic_voc(bm.infer(bm.problems.bernoulli_arms(2)), bm.Price(0.01))
+        >>> values.best, round(values[0].value, 4)
+        (0, 0.0733)
     """
     if objective is not None:
         check_objective(objective)

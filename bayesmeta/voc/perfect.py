@@ -37,9 +37,9 @@ def evpi(belief: Belief, *, precision: float | None = None, seed: int | None = N
     Returns:
         The value, with its standard error.
 
-    >>> import bayesmeta as bm
-    >>> print(bm.evpi(bm.infer(bm.problems.bernoulli_arms(2))))
-    0.166667
+    Example:
+        >>> print(bm.evpi(bm.infer(bm.problems.bernoulli_arms(2))))
+        0.166667
     """
     return belief.regret(None if seed is None else seeds.resolve(seed), checked_precision(precision))
 
@@ -57,10 +57,10 @@ def evppi(belief: Belief, target: Target, *, precision: float | None = None, see
     Returns:
         The value, with its standard error.
 
-    >>> import bayesmeta as bm
-    >>> first = bm.evppi(bm.infer(bm.problems.bernoulli_arms(2)), lambda rates: rates[0], seed=0)
-    >>> abs(first.value - 1 / 8) < 5 * first.stderr
-    True
+    Example:
+        >>> first = bm.evppi(bm.infer(bm.problems.bernoulli_arms(2)), lambda rates: rates[0], seed=0)
+        >>> abs(first.value - 1 / 8) < 5 * first.stderr
+        True
     """
     _check_target(target)
     return sampled_evppi(belief.sampling(seeds.resolve(seed), checked_precision(precision)), target)
@@ -81,9 +81,9 @@ def information_gain(
     Returns:
         An `Estimate` for each available computation, and the `best` of them.
 
-    >>> import bayesmeta as bm
-    >>> print(bm.information_gain(bm.infer(bm.problems.bernoulli_arms(2)))[0])
-    0.193147
+    Example:
+        >>> print(bm.information_gain(bm.infer(bm.problems.bernoulli_arms(2)))[0])
+        0.193147
     """
     precision = checked_precision(precision)
     costs, seed = affordable(belief, None), seeds.resolve(seed)

@@ -19,7 +19,16 @@ MAX_TILES = 1024
 
 
 class Task(NamedTuple):
-    """The first four arguments of `graph`: call `graph(*task, objective, admissible=True)`."""
+    """The first four arguments of `graph`: call `graph(*task, objective, admissible=True)`.
+
+    Attributes:
+        start, successors, is_goal, heuristic: As in `graph`.
+
+    Example:
+        >>> task = bm.search.Task(0, lambda n: [(n + 1, 1)], lambda n: n == 2, lambda n: 2 - n)
+        >>> bm.search.graph(*task, bm.Budget(9)).path
+        [0, 1, 2]
+    """
 
     start: Any
     successors: Successors
@@ -34,6 +43,11 @@ class Grid:
 
     Args:
         costs: Rows of positive cell costs, with infinity where a cell is blocked.
+
+    Example:
+        >>> grid = bm.search.Grid([[1, 1], [torch.inf, 1]])
+        >>> bm.search.graph(*grid.task((0, 0), (1, 1)), bm.Budget(9)).path
+        [(0, 0), (1, 0), (1, 1)]
     """
 
     def __init__(self, costs: Any) -> None:
@@ -73,7 +87,18 @@ class Grid:
         return moves
 
     def task(self, start: Cell, goal: Cell) -> Task:
-        """Getting from `start` to `goal`, guided by the octile distance at the cheapest cell's cost."""
+        """Getting from `start` to `goal`, guided by the octile distance at the cheapest cell's cost.
+
+        Args:
+            start, goal: Open cells, as `(x, y)`.
+
+        Returns:
+            The first four arguments of `graph`.
+
+        Example:
+            >>> bm.search.Grid([[1, 1, 1]]).task((0, 0), (2, 0)).heuristic((0, 0))
+            2.0
+        """
         start, goal = self._open_cell("start", start), self._open_cell("goal", goal)
         (goal_x, goal_y), straight = goal, float(self.costs.min())
         extra = straight * (DIAGONAL - 1)
@@ -105,6 +130,13 @@ def sliding_tiles(tiles: Iterable[int], goal: Iterable[int] | None = None) -> Ta
     Args:
         tiles: The tiles row by row, with 0 for the blank. States are tuples of this form.
         goal: The arrangement to reach; 0, 1, 2, … by default.
+
+    Returns:
+        The first four arguments of `graph`.
+
+    Example:
+        >>> bm.search.graph(*bm.search.sliding_tiles([1, 0, 2, 3]), bm.Budget(9)).path
+        [(1, 0, 2, 3), (0, 1, 2, 3)]
     """
     start = _arrangement("tiles", tiles)
     end = tuple(range(len(start))) if goal is None else _arrangement("goal", goal)

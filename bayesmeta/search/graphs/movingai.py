@@ -18,7 +18,18 @@ SCENARIO_ROW = re.compile(r"(\d+)\s+(\S.*?)" + 6 * r"\s+(\d+)" + r"\s+(\d+\.?\d*
 
 @dataclass(frozen=True)
 class Scenario:
-    """One row of a scenario file. Cells are `(x, y)`, and `optimal_length` is rounded as published."""
+    """One row of a scenario file.
+
+    Attributes:
+        bucket: The group of tasks of similar length that it belongs to.
+        map, width, height: The map file's name, and its size.
+        start, goal: Cells, as `(x, y)`.
+        optimal_length: The cheapest path's cost, rounded as published.
+
+    Example:
+        >>> bm.search.Scenario(0, "tiny.map", 3, 1, (0, 0), (2, 0), 2.0).goal
+        (2, 0)
+    """
 
     bucket: int
     map: str
@@ -30,10 +41,19 @@ class Scenario:
 
 
 def read_map(path: str | os.PathLike[str], terrain: Mapping[str, float] | None = None) -> Grid:
-    """Read a `.map` file.
+    r"""Read a `.map` file.
 
     Args:
+        path: A file in the MovingAI format.
         terrain: Costs by character, which add to or replace the usual ones; infinity blocks a cell.
+
+    Returns:
+        The grid.
+
+    Example:
+        >>> _ = Path("tiny.map").write_text("type octile\nheight 1\nwidth 3\nmap\n..@\n")
+        >>> bm.search.read_map("tiny.map").costs.tolist()
+        [[1.0, 1.0, inf]]
     """
     lines, costs = _lines(path), {**TERRAIN, **(terrain or {})}
     split = next((index for index, (_, text) in enumerate(lines) if text.lower() == "map"), 0)
@@ -54,7 +74,19 @@ def read_map(path: str | os.PathLike[str], terrain: Mapping[str, float] | None =
 
 
 def read_scenarios(path: str | os.PathLike[str]) -> list[Scenario]:
-    """Read a `.scen` file."""
+    r"""Read a `.scen` file.
+
+    Args:
+        path: A file in the MovingAI format.
+
+    Returns:
+        Its rows, in order.
+
+    Example:
+        >>> _ = Path("tiny.scen").write_text("version 1\n0 tiny.map 3 1 0 0 1 0 1.0\n")
+        >>> bm.search.read_scenarios("tiny.scen")[0].goal
+        (1, 0)
+    """
     lines, scenarios = _lines(path), []
     if not lines:
         raise ArgumentError(f"{path} is empty. A scenario file starts with 'version 1'.")

@@ -18,7 +18,16 @@ PANEL_INCHES = 4.2
 def plot_effort(grid: Grid, results: GraphResult | Mapping[str, GraphResult]) -> Any:
     """Draw a panel for each result: the map, the expanded cells coloured by when, and the path.
 
-    Returns the Matplotlib figure.
+    Args:
+        grid: The grid that was searched.
+        results: A result of `graph`, or a dict of them by title.
+
+    Returns:
+        The Matplotlib figure.
+
+    Example:
+        >>> grid = bm.search.Grid([[1, 1], [1, 1]])
+        >>> figure = bm.search.plot_effort(grid, bm.search.graph(*grid.task((0, 0), (1, 1)), bm.Budget(9)))
     """
     import matplotlib.pyplot as plt
 

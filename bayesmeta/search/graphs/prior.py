@@ -27,6 +27,10 @@ class HeuristicPrior:
     Attributes:
         median: The median of W, which is log-normal.
         spread: The standard deviation of log W.
+
+    Example:
+        >>> bm.search.GraphVOC(bm.search.HeuristicPrior(median=1.2))
+        GraphVOC(prior=HeuristicPrior(median=1.2, spread=0.5))
     """
 
     median: float = 1.5
@@ -42,7 +46,18 @@ class HeuristicPrior:
 
     @classmethod
     def fit(cls, solved: Iterable[tuple[float, float]]) -> "HeuristicPrior":
-        """Fit to solved instances, given as pairs of the heuristic at the start and the optimal cost."""
+        """Fit the prior to solved instances.
+
+        Args:
+            solved: At least two pairs of the heuristic at the start and the optimal cost.
+
+        Returns:
+            The fitted prior.
+
+        Example:
+            >>> round(bm.search.HeuristicPrior.fit([(10, 10), (10, 40)]).median, 4)
+            2.0
+        """
         logs = []
         for row, pair in enumerate(solved):
             if not isinstance(pair, tuple | list | np.ndarray) or len(pair) != 2:

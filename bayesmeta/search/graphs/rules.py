@@ -34,14 +34,29 @@ class BestFirst(GraphRule):
 
 @dataclass(frozen=True)
 class AStar(BestFirst):
-    """Expand the lowest g + h."""
+    """Expand the lowest g + h.
+
+    Example:
+        >>> task = bm.search.sliding_tiles([1, 3, 2, 0])
+        >>> bm.search.graph(*task, bm.Budget(50), rule=bm.search.AStar()).path_cost
+        2.0
+    """
 
     weight: float = field(default=1.0, init=False, repr=False)
 
 
 @dataclass(frozen=True)
 class WeightedAStar(BestFirst):
-    """Anytime weighted A*: expand the lowest g + `weight`·h, and keep improving the first solution."""
+    """Anytime weighted A*: expand the lowest g + `weight`·h, and keep improving the first solution.
+
+    Args:
+        weight: How much h counts against g.
+
+    Example:
+        >>> task = bm.search.sliding_tiles([1, 3, 2, 0])
+        >>> bm.search.graph(*task, bm.Budget(50), rule=bm.search.WeightedAStar(3)).path_cost
+        2.0
+    """
 
     weight: float = 2.0
 
@@ -51,7 +66,13 @@ class WeightedAStar(BestFirst):
 
 @dataclass(frozen=True)
 class GreedyBestFirst(BestFirst):
-    """Expand the lowest h, and keep improving the first solution."""
+    """Expand the lowest h, and keep improving the first solution.
+
+    Example:
+        >>> task = bm.search.sliding_tiles([1, 3, 2, 0])
+        >>> bm.search.graph(*task, bm.Budget(50), rule=bm.search.GreedyBestFirst()).path_cost
+        2.0
+    """
 
     weight: float = field(default=math.inf, init=False, repr=False)
 
@@ -62,6 +83,11 @@ class GraphVOC(GraphRule):
 
     Attributes:
         prior: A Pyro model that returns the ratio of the true cost to go to the heuristic.
+
+    Example:
+        >>> task = bm.search.sliding_tiles([1, 3, 2, 0])
+        >>> bm.search.graph(*task, bm.Budget(50), rule=bm.search.GraphVOC()).path_cost
+        2.0
     """
 
     prior: Callable[[], Any] = HeuristicPrior()

@@ -30,6 +30,11 @@ class GraphResult:
         lower_bound: The least that any path can cost; 0 without `admissible=True`.
         expanded: The states expanded, in order.
         rule: The rule that ran.
+
+    Example:
+        >>> result = bm.search.graph(*bm.search.sliding_tiles([1, 3, 2, 0]), bm.Certificate(), admissible=True)
+        >>> result.path_cost, result.reason
+        (2.0, 'certified')
     """
 
     path: list[Any] | None = field(repr=False)
@@ -68,6 +73,14 @@ def graph(
             need not be consistent.
         seed: The rules draw nothing at random, so every seed gives the same result.
         limit: The most expansions under any objective, so that a search of an infinite graph ends.
+
+    Returns:
+        The best path found, with what it took and why the search stopped.
+
+    Example:
+        >>> successors = lambda n: [(n + 1, 1), (2 * n, 1)]
+        >>> bm.search.graph(1, successors, lambda n: n == 6, lambda n: 0, bm.Certificate(), admissible=True).path
+        [1, 2, 3, 6]
     """
     check_objective(objective)
     chosen = _rule(rule)

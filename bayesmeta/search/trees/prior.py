@@ -33,6 +33,10 @@ class TreePrior:
         shared: The deviation of the effect that a move has wherever it is played; 0 turns sharing off.
         residual: The deviation of what evaluations miss and only deeper search finds.
         noise: The deviation of one evaluation.
+
+    Example:
+        >>> bm.search.TreeVOC(bm.search.TreePrior(shared=0))
+        TreeVOC(prior=TreePrior(step=0.17, shared=0.0, residual=0.5, noise=1.0))
     """
 
     step: float = 0.17
@@ -69,6 +73,14 @@ class TreePrior:
             evaluator: The one that the search will use; random rollouts by default.
             evaluations: How many times to evaluate each move.
             seed: Fixes the rollouts.
+
+        Returns:
+            The fitted prior.
+
+        Example:
+            >>> solved = [(Nim(n), {a: 1 if (n - a) % 4 == 0 else -1 for a in (1, 2, 3)}) for n in range(5, 12)]
+            >>> bm.search.TreePrior.fit(solved, seed=0).noise > 0
+            True
         """
         repeats = count("evaluations", evaluations, least=4, most=100_000)
         rng = random.Random(derive(resolve(seed), "fit"))

@@ -38,6 +38,13 @@ class UCT(CountRule):
     """At each node, follow the highest mean + √(kappa · ln N(s) / 2N(s, a)), and play the most visited move.
 
     Means are scaled so that the returns seen span 1. For returns of ±1, OpenSpiel's `uct_c` is √(2 kappa).
+
+    Args:
+        kappa: The weight of exploration.
+
+    Example:
+        >>> bm.search.tree(Nim(6), bm.Budget(100), rule=bm.search.UCT(kappa=2), seed=0).decision
+        2
     """
 
     def plant(self, game: Game, budget: float) -> SearchTree[Any]:
@@ -45,7 +52,15 @@ class UCT(CountRule):
 
 
 class SequentialHalving(CountRule):
-    """Share each round evenly among the root moves, then drop the worse half. UCT runs below the root."""
+    """Share each round evenly among the root moves, then drop the worse half. UCT runs below the root.
+
+    Args:
+        kappa: That of `UCT`, below the root.
+
+    Example:
+        >>> bm.search.tree(Nim(6), bm.Budget(100), rule=bm.search.SequentialHalving(), seed=0).decision
+        2
+    """
 
     def plant(self, game: Game, budget: float) -> SearchTree[Any]:
         return HalvingTree(game, self.kappa, budget)
@@ -67,14 +82,30 @@ class BeliefRule(TreeRule):
 
 
 class BayesUCT(BeliefRule):
-    """At each node, follow the highest posterior mean + √(2 ln N(s)) posterior deviations."""
+    """At each node, follow the highest posterior mean + √(2 ln N(s)) posterior deviations.
+
+    Args:
+        prior: A `TreePrior`, or a Pyro model of the same form.
+
+    Example:
+        >>> bm.search.tree(Nim(6), bm.Budget(100), rule=bm.search.BayesUCT(), seed=0).decision
+        2
+    """
 
     def plant(self, game: Game, budget: float) -> SearchTree[Any]:
         return BayesUCTTree(game, self.moments)
 
 
 class TreeVOC(BeliefRule):
-    """Simulate the leaf whose uncertainty matters most to the root decision. This is the default rule."""
+    """Simulate the leaf whose uncertainty matters most to the root decision. This is the default rule.
+
+    Args:
+        prior: A `TreePrior`, or a Pyro model of the same form.
+
+    Example:
+        >>> bm.search.tree(Nim(6), bm.Budget(100), rule=bm.search.TreeVOC(), seed=0).decision
+        2
+    """
 
     def plant(self, game: Game, budget: float) -> SearchTree[Any]:
         return VOCTree(game, self.moments)

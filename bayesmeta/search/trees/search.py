@@ -22,7 +22,17 @@ SCALE_PATIENCE = 64
 
 @dataclass(frozen=True)
 class MoveSummary:
-    """A root move: the simulations it got, its estimated value (NaN if untried), and proved bounds on it."""
+    """What the search found about one root move.
+
+    Attributes:
+        simulations: How many it got.
+        value: Its estimated value, or NaN if it was not tried.
+        low, high: Proved bounds on that value.
+
+    Example:
+        >>> bm.search.tree(Nim(6), bm.Certificate(), seed=0).moves[2].low
+        1.0
+    """
 
     simulations: int
     value: float
@@ -42,6 +52,11 @@ class TreeResult:
         certified: Whether no other action can be better, given best play afterwards.
         moves: A `MoveSummary` for each legal action.
         rule: The rule that ran.
+
+    Example:
+        >>> result = bm.search.tree(Nim(6), bm.Certificate(), seed=0)
+        >>> result.decision, result.reason
+        (2, 'certified')
     """
 
     decision: Any
@@ -58,7 +73,18 @@ class TreeResult:
         return self.moves[self.decision].value
 
     def plot(self, ax: Any = None, *, depth: int = 8) -> Any:
-        """Draw where the simulations went, down to `depth` moves, and return the Matplotlib axes."""
+        """Draw where the simulations went.
+
+        Args:
+            ax: The Matplotlib axes to draw on; by default, new ones.
+            depth: How many moves deep to draw.
+
+        Returns:
+            The axes.
+
+        Example:
+            >>> axes = bm.search.tree(Nim(6), bm.Budget(20), seed=0).plot()
+        """
         title = f"{type(self.rule).__name__}: {self.cost:,} simulations, plays {self.decision}"
         return effort_plot(self._root, list(self.moves), title, depth, ax)
 
@@ -85,6 +111,13 @@ def tree(
         seed: Fixes the search's own random choices.
         bounds: The lowest and highest possible return, which let a win be proved without solving its
             siblings. The default is what `state.get_game()` declares, if it exists.
+
+    Returns:
+        The move to play, with each move's value and why the search stopped.
+
+    Example:
+        >>> bm.search.tree(Nim(6), bm.Budget(100), seed=0).decision  # Nim is the game in docs/tree-search.md
+        2
     """
     check_objective(objective)
     chosen = tree_rule(rule)
