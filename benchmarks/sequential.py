@@ -1,0 +1,74 @@
+"""`dynamic_voc` at default settings, beside the optimum of each problem in `sequential_cases`.
+
+`error` is that of the leading value, `worst` the largest among the first computations, and `choice` what the
+chosen one gives up. All are shares of the optimal gain. Times are CPU seconds after inference.
+"""
+
+import argparse
+
+import numpy as np
+import torch
+
+import bayesmeta as bm
+
+from .sequential_cases import CASES
+from .timing import timed
+
+
+def realised(case, gain, episodes, seed):
+    """The default policy's gain over stopping at once, as a share of the optimal `gain`."""
+    policies = {"dynamic": bm.policies.Dynamic(), "stop": lambda belief, objective: bm.STOP}
+    options = {"episodes": episodes, "history": case.history, "inference": case.inference, "seed": seed}
+    found = bm.evaluate(case.problem, policies, case.objective, **options).compare("stop", "dynamic")
+    return f"{found.value / gain:.1%} ± {found.stderr / gain:.1%}"
+
+
+def compare(names, episodes, seed):
+    print(f"{'problem':22}{'optimum':>11}{'value':>11}{'stderr':>8}{'error':>9}{'worst':>8}{'choice':>8}{'time':>6}")
+    errors, times, stops = {}, [], []
+    for name in names:
+        case = CASES[name]()
+        optimum = case.optimum(1)
+        belief = bm.infer(case.problem, case.history, seed=seed, **case.inference)
+        values, seconds = timed(lambda: bm.dynamic_voc(belief, case.objective, seed=seed))  # noqa: B023
+        gain, leading = max(optimum.values()), max(values.values(), key=float)
+        errors[name] = leading.value / gain - 1
+        worst = max(abs(values[c].value - optimum[c]) for c in optimum) / gain
+        times.append(seconds)
+        stops += [name] * (values.best is bm.STOP)
+        print(
+            f"{name:22}{gain:11.5g}{leading.value:11.5g}{leading.stderr / gain:8.1%}{errors[name]:+9.1%}{worst:8.1%}"
+            f"{1 - optimum.get(values.best, 0) / gain:8.1%}{seconds:6.1f}",
+            *["false STOP"] * (values.best is bm.STOP),
+            *["upper is too low"] * any(values[c].upper < optimum[c] - 0.003 * gain for c in optimum),
+            *([f"realises {realised(case, gain, episodes, seed)}"] if episodes else []),
+            flush=True,
+        )
+    sizes = np.abs(list(errors.values()))
+    print(f"error: median {np.median(sizes):.1%}, worst {sizes.max():.1%} ({names[sizes.argmax()]})")
+    print(f"time: median {np.median(times):.1f} s, worst {max(times):.1f} s; false STOPs: {len(stops)}", *stops)
+
+
+def convergence(names):
+    print(f"{'problem':22}{'optimum':>11}{'change':>9}{'time':>6}")
+    for name in names:
+        optimum = CASES[name]().optimum
+        (usual, seconds), finer = timed(lambda: optimum(1)), optimum(2)  # noqa: B023
+        gain = max(finer.values())
+        print(f"{name:22}{gain:11.5g}{max(abs(usual[c] - finer[c]) for c in finer) / gain:9.3%}{seconds:6.1f}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"by default all of: {', '.join(CASES)}")
+    parser.add_argument("--episodes", type=int, default=0, help="also play the default policy this many times")
+    parser.add_argument("--convergence", action="store_true", help="only compare each optimum with a finer one")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(CASES):
+        parser.error(f"no problem is named {', '.join(sorted(unknown))}")
+    torch.set_num_threads(1)
+    if arguments.convergence:
+        convergence(arguments.names or list(CASES))
+    else:
+        compare(arguments.names or list(CASES), arguments.episodes, arguments.seed)
