@@ -40,7 +40,7 @@ class Planning:
     _last: Plan | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        arguments.one_of("method", self.method, ("auto", "exact", "rollout"))
+        arguments.one_of("method", self.method, sorted({name for _, names in PLANNERS for name in names}))
         if self.effort is not None:
             arguments.one_of("effort", self.effort, EFFORTS)
         if self.rollouts is not None:
