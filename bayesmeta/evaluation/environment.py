@@ -80,7 +80,7 @@ class TrueEnvironment:
             outcomes = self._translated(state, numbers, options, outcomes)
         self.policy.observe(state.ids, numbers, outcomes)
         after = state.updated(slots, outcomes)
-        if state.beliefs.exact and not self.foreign or (admitted := state.beliefs.admits(options, outcomes)).all():
+        if state.beliefs.exact and not self.foreign or (admitted := state.admits(slots, outcomes)).all():
             return [after]
         if state.beliefs.exact:
             row = int((~admitted).nonzero()[0, 0])

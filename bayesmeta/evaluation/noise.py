@@ -7,19 +7,17 @@ import threading
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.declined import Declined
 from ..core.history import History, Label
 from ..core.seeds import derive
 from ..episodes import run_keys
 from ..inference.batched.base import padded
 from ..inference.batched.hashing import mix, uniforms
 from ..inference.belief import Belief
-from ..inference.conjugate import ConjugatePosterior
 from ..inference.families import quantile_index
+from ..inference.population import Parametric
 from ..program.runner import Program
 from ..program.worlds import Worlds
 
@@ -38,17 +36,10 @@ class NormalNoise:
     def of(cls, belief: Belief, size: int, seed: int) -> "NormalNoise | None":
         """The noise for the worlds `belief.worlds(size, seed)`, if the computations are all of that kind."""
         posterior, labels = belief.posterior, belief.available
-        if not isinstance(posterior, ConjugatePosterior) or belief.problem.reads_history or not labels:
+        if not isinstance(posterior, Parametric) or belief.problem.reads_history or not labels:
             return None
-        if isinstance(kernels := posterior.structure.kernels(labels, belief.history), Declined):
-            return None
-        if any([reading.family for reading in kernel.readings] != ["normal"] for kernel in kernels):
-            return None
-        terms = zip(*(kernel.readings[0].terms[:3] for kernel in kernels), strict=True)
-        weights, offsets, variances = (torch.from_numpy(np.array(column)) for column in terms)
-        coordinates = posterior.features(size, seed)[:, posterior.structure.groups["normal"].columns[:, 0]]
-        device = belief.program.device
-        return cls(labels, (offsets + coordinates @ weights.T).to(device), variances.sqrt().to(device), seed)
+        found = posterior.normal_outcomes(labels, size, seed)
+        return cls(labels, found[0], found[1], seed) if found else None
 
     def outcomes(self, worlds: Tensor, labels: Sequence[Label], numbers: Tensor, runs: Tensor) -> Tensor:
         columns = numbers.new_tensor([self.columns[label] for label in labels])[numbers]

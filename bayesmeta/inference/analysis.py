@@ -23,7 +23,8 @@ from .smc import fit_smc
 
 MAX_ENUMERATED = 2**20
 KERNELS_CHECKED = 256
-METHODS = ("auto", "exact", "smc", "nuts", "svi")
+# Each is called with the program, the history, the number of particles or None, and a seed, and returns a `Posterior`.
+SAMPLERS = {"smc": fit_smc, "nuts": fit_nuts, "svi": fit_svi}
 
 
 Result = TypeVar("Result")
@@ -113,8 +114,7 @@ class Analysis:
     def fit(self, history: History, method: str, particles: int | None, seed: int) -> tuple[Posterior, str]:
         """The posterior at `history`, and why it is of that kind."""
         if method not in ("auto", "exact"):
-            fit = {"smc": fit_smc, "nuts": fit_nuts, "svi": fit_svi}[method]
-            return fit(self.program, history, particles, seed), f"method={method!r} was asked for"
+            return SAMPLERS[method](self.program, history, particles, seed), f"method={method!r} was asked for"
         if not isinstance(found := self._closed_form(history), Declined):
             return found, "the prior is conjugate to the kernels"
         reason = found.reason

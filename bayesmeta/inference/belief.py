@@ -1,7 +1,6 @@
 """The public belief: the posterior at one history."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial, wraps
 from types import MappingProxyType
@@ -11,24 +10,21 @@ import torch
 
 from ..core import arguments, seeds
 from ..core.declined import Declined
-from ..core.errors import HistoryError
+from ..core.errors import HistoryError, InferenceError
 from ..core.estimates import Estimate, Values
 from ..core.history import History, Label, Step, label
 from ..core.problem import Problem
 from ..program.runner import Program
-from ..program.structure.tracing import Unstructured
 from ..program.worlds import Worlds
-from .analysis import METHODS, Analysis, ModelChanged
-from .batched.base import Beliefs
+from .analysis import SAMPLERS, Analysis, ModelChanged
+from .batched.base import BeliefBatch, Origin
+from .batched.mdp import attempt
 from .batched.product import ProductBeliefs
 from .batched.state import State
 from .batched.weighted import WeightedBeliefs
-from .conjugate import ConjugatePosterior
-from .enumeration import EnumeratedPosterior
 from .export import to_arviz
 from .importance import sampler_for
-from .population import Population, Posterior, Sampler
-from .regret import exact_regret
+from .population import Parametric, Posterior, Sampler
 from .risk import sampled_risk
 from .sampling import Sampling
 
@@ -37,6 +33,13 @@ MAX_DRAWS = 10_000_000
 MAX_HISTORY = 1_000_000
 # The draws behind a decision, where the particles at hand are too few or there are none.
 SUMMARY_DRAWS = 2**15
+
+# Each makes a batch of one from an `Origin`, or declines. Planning uses the first that covers every kernel it meets.
+REPRESENTATIONS: list[Callable[[Origin], BeliefBatch | Declined]] = [
+    ProductBeliefs.of,
+    partial(ProductBeliefs.of, correlated=True),
+    WeightedBeliefs.of,
+]
 
 Result = TypeVar("Result")
 Call = TypeVar("Call", bound=Callable[..., Any])
@@ -130,19 +133,13 @@ class Belief:
     @property
     def method(self) -> str:
         """ "exact", "smc", "nuts" or "svi"; `diagnostics` says more."""
-        return (
-            "exact" if isinstance(self.posterior, ConjugatePosterior | EnumeratedPosterior) else self.posterior.method
-        )
+        return "exact" if self.posterior.exact else self.posterior.method
 
     @property
     @_checked_summary
     def diagnostics(self) -> Mapping[str, Any]:
         """The `engine` used, the `reason` for it, and that engine's own checks."""
-        found = {**self.posterior.diagnostics, "engine": self.posterior.method, "reason": self._fit[1]}
-        if isinstance(self.posterior, ConjugatePosterior):
-            utility = self.posterior.structure.utility
-            found["utility"] = f"sampled: {utility.reason}" if isinstance(utility, Declined) else "linear"
-        return MappingProxyType(found)
+        return MappingProxyType({**self.posterior.diagnostics, "engine": self.posterior.method, "reason": self._fit[1]})
 
     @cached_property
     @_checked_summary
@@ -318,7 +315,7 @@ class Belief:
 
     def worlds(self, count: int, seed: int) -> Worlds:
         """Equally weighted draws of the world."""
-        if isinstance(self.posterior, ConjugatePosterior):
+        if isinstance(self.posterior, Parametric):
             return self.posterior.worlds(count, seed)
         if not self.history and not self.program.conditioned:
             return self.program.sample(count, seed)
@@ -335,7 +332,7 @@ class Belief:
         """The value of perfect information. Without a `seed` it follows the belief's own."""
         key = (self._settings.seed if seed is None else seed, precision)
         if vars(self).get("_regret", (None,))[0] != key:
-            exact = None if self.linear is None else exact_regret(self.linear)
+            exact = None if self.linear is None else self.linear.exact_evpi()
             vars(self)["_regret"] = key, exact or sampled_risk(self.sampling(*key), regret=True)
         return vars(self)["_regret"][1]
 
@@ -349,41 +346,37 @@ class Belief:
         leader = None if linear is None else int(linear.means.argmax())
         return Sampling(self.program, sampler, self.history, seed, precision, bounded, leader)
 
-    def _weighted(self, size: int | None) -> WeightedBeliefs:
-        population = self._sampler[0].population(size, self._seed("population"))
-        if isinstance(self.posterior, EnumeratedPosterior):
-            possible = self.posterior.log_weights.isfinite().nonzero()[:, 0]
-            weights = population.weights[possible].clamp_min(1e-150)
-            population = Population(population.worlds.take(possible), weights, 1, exact=True)
-        return WeightedBeliefs.of(self.program, population, self.history, self._seed("tables"))
+    def _origin(self, size: Callable[[], int | None]) -> Origin:
+        population = lambda: self._sampler[0].population(size(), self._seed("population"))
+        return Origin(self.program, self.posterior, self.history, population, self._seed("tables"))
 
     @cached_property
     def _summary(self) -> State:
-        if self.linear is not None:
-            return State.stopped(self.program, self.linear, self.history)
-        more = isinstance(self.posterior, ConjugatePosterior) or self._sampler[0] is not self.posterior
-        draws = int(min(SUMMARY_DRAWS, self._sampler[0].affordable)) if more else None
-        return State.stopped(self.program, self._weighted(draws), self.history)
+        def draws() -> int | None:
+            more = self.posterior.exact or self._sampler[0] is not self.posterior
+            return int(min(SUMMARY_DRAWS, self._sampler[0].affordable)) if more else None
+
+        return State.stopped(self.program, self.linear or WeightedBeliefs.of(self._origin(draws)), self.history)
 
     def closed_forms(self) -> Iterator[ProductBeliefs]:
         """Fresh closed forms of this belief, the quickest first. A later one covers more kernels."""
-        posterior = self.posterior
-        if isinstance(posterior, ConjugatePosterior) and not isinstance(posterior.structure.utility, Declined):
-            yield ProductBeliefs.of(posterior, correlated=False)
-            if "normal" in posterior.families and posterior.gaussian.independent:
-                yield ProductBeliefs.of(posterior, correlated=True)
+        forms = (ProductBeliefs.of(self._origin(lambda: None), correlated) for correlated in (False, True))
+        return (form for form in forms if not isinstance(form, Declined))
 
     @checked
     def plan(self, budget: float, work: Callable[[State], Result]) -> Result:
-        """`work(root)` on the quickest batched form of this belief that covers every kernel it meets."""
+        """`work(root)` on the first of `REPRESENTATIONS` that covers every kernel it meets."""
+        origin = self._origin(lambda: self._settings.particles if self.posterior.exact else None)
 
-        def start(beliefs: Beliefs) -> Result:
+        def start(beliefs: BeliefBatch) -> Result:
             return work(State.root(self.program, beliefs, self.history, budget))
 
-        for beliefs in self.closed_forms():
-            with suppress(Unstructured):
-                return start(beliefs)
-        return start(self._weighted(self._settings.particles if self.method == "exact" else None))
+        for represent in REPRESENTATIONS:
+            beliefs = represent(origin)
+            result = beliefs if isinstance(beliefs, Declined) else attempt(partial(start, beliefs))
+            if not isinstance(result, Declined):
+                return result
+        raise InferenceError(f"No representation of this belief covers its kernels: {result}")
 
 
 def infer(
@@ -415,7 +408,7 @@ def infer(
         (1, 'exact')
     """
     arguments.instance("problem", problem, Problem)
-    arguments.one_of("method", method, METHODS)
+    arguments.one_of("method", method, ("auto", "exact", *SAMPLERS))
     if particles is not None:
         particles = arguments.count("particles", particles, most=MAX_PARTICLES)
     history = History(history)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,7 @@ from torch import Tensor
 from ..core.arguments import brief
 from ..core.declined import Declined
 from ..core.errors import HistoryError, ModelError
-from ..core.history import History, naming_step
+from ..core.history import History, Label, naming_step
 from ..core.seeds import derive
 from ..program.runner import Program
 from ..program.structure.finder import Structure
@@ -23,13 +23,13 @@ from ..program.worlds import Worlds
 from .families import Family, family_named, log_gammas
 from .gaussian import Gaussian
 from .particles import equally_weighted, island_size
-from .population import Density, Population
+from .population import Density, Parametric, Population
 
 DEFAULT_DRAWS = 4_096
 
 
 @dataclass(frozen=True)
-class ConjugatePosterior:
+class ConjugatePosterior(Parametric):
     """Held on the CPU, where single updates are quickest; worlds are drawn onto the program's device.
 
     Attributes:
@@ -45,6 +45,7 @@ class ConjugatePosterior:
     gaussian: Gaussian
     history: History = History()
     affordable: float = math.inf
+    exact = True
 
     @classmethod
     def from_prior(cls, program: Program, structure: Structure) -> "ConjugatePosterior":
@@ -67,7 +68,11 @@ class ConjugatePosterior:
 
     @property
     def diagnostics(self) -> Mapping[str, Any]:
-        return {"blocks": {name: len(group.prior) for name, group in self.structure.groups.items()}}
+        blocks, utility = {name: len(own.prior) for name, own in self.structure.groups.items()}, self.structure.utility
+        return {
+            "blocks": blocks,
+            "utility": f"sampled: {utility.reason}" if isinstance(utility, Declined) else "linear",
+        }
 
     def _kernels(self, history: History) -> list[Kernel] | Declined:
         """The kernel of each step that `history` adds."""
@@ -171,8 +176,17 @@ class ConjugatePosterior:
         return [Density(draw, log_density, lambda variates: self._worlds_with(self._features_given(variates.cpu())))]
 
     def worlds(self, count: int, seed: int) -> Worlds:
-        """Independent draws of the world."""
         return self._worlds_with(self.features(count, seed))
+
+    def normal_outcomes(self, labels: Sequence[Label], count: int, seed: int) -> tuple[Tensor, ...] | None:
+        if isinstance(kernels := self.structure.kernels(labels, self.history), Declined):
+            return None
+        if any([reading.family for reading in kernel.readings] != ["normal"] for kernel in kernels):
+            return None
+        terms = zip(*(kernel.readings[0].terms[:3] for kernel in kernels), strict=True)
+        weights, offsets, variances = (torch.from_numpy(np.array(column)) for column in terms)
+        coordinates = self.features(count, seed)[:, self.structure.groups["normal"].columns[:, 0]]
+        return (offsets + coordinates @ weights.T).to(self.program.device), variances.sqrt().to(self.program.device)
 
     def _worlds_with(self, features: Tensor) -> Worlds:
         sites = {}

@@ -126,6 +126,7 @@ class VariationalPosterior:
     seed: int
     diagnostics: Mapping[str, Any]
     method: str = "svi"
+    exact = False
     affordable: float = math.inf
 
     def conditioned(self, history: History, seed: int) -> Posterior:

@@ -25,6 +25,7 @@ class EnumeratedPosterior:
     log_weights: torch.Tensor
     history: History = History()
     affordable: float = math.inf
+    exact = True
 
     @classmethod
     def from_prior(cls, program: Program, limit: int) -> "EnumeratedPosterior | None":
@@ -77,8 +78,10 @@ class EnumeratedPosterior:
         return low
 
     def population(self, size: int | None = None, seed: int = 0) -> Population:
-        """All the prior's worlds, in order, whatever `size` is."""
-        return Population(self.worlds, self.log_weights.exp(), 1, exact=True)
+        """The possible worlds, in order, whatever `size` is. A weight may underflow to zero."""
+        if (possible := self.log_weights.isfinite()).all():
+            return Population(self.worlds, self.log_weights.exp(), 1, exact=True)
+        return Population(self.worlds.take(possible.nonzero()[:, 0]), self.log_weights[possible].exp(), 1, exact=True)
 
     def densities(self) -> list[Density]:
         """None are needed, as the rare worlds are listed with the rest."""

@@ -78,6 +78,7 @@ class ParticlePosterior:
     tuning: Tuning
     diagnostics: Mapping[str, Any]
     refit: Callable[["ParticlePosterior", History, int], Any]
+    exact = False
 
     @cached_property
     def worlds(self) -> Worlds:

@@ -1,5 +1,6 @@
 """What every kind of posterior shares: its interface, weighted worlds drawn from it, and its density."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -7,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from ..core.declined import Declined
-from ..core.history import History
+from ..core.history import History, Label
 from ..program.worlds import Worlds
 
 ISLANDS = 16
@@ -68,6 +69,10 @@ class Posterior(Sampler, Protocol):
     """The law of the world given a history. Immutable."""
 
     @property
+    def exact(self) -> bool:
+        """Whether it is the posterior itself, and no sample or approximation of it."""
+
+    @property
     def method(self) -> str:
         """ "enumeration", "conjugate", "gaussian", "smc", "nuts" or "svi"."""
 
@@ -79,3 +84,15 @@ class Posterior(Sampler, Protocol):
 
     def densities(self) -> Sequence[Density]:
         """Its density in each system of coordinates that it has one in, for finding rare worlds."""
+
+
+class Parametric(ABC):
+    """The optional protocol of posteriors that can be drawn from directly."""
+
+    @abstractmethod
+    def worlds(self, count: int, seed: int) -> Worlds:
+        """Independent draws of the world."""
+
+    @abstractmethod
+    def normal_outcomes(self, labels: Sequence[Label], count: int, seed: int) -> tuple[torch.Tensor, ...] | None:
+        """If each computation shows one Normal number: its means `[count, C]` in those `worlds`, and sds `[C]`."""

@@ -9,7 +9,6 @@ from ..core.estimates import Estimate
 from .batched.correlated import Correlated
 from .batched.knowledge_gradient import ALIGNED, expected_maximum
 from .batched.parts import Blocks
-from .batched.product import ProductBeliefs
 from .batched.symmetry import Branch, nested
 from .overtaking import Arm, arms_regret
 
@@ -17,11 +16,11 @@ MAX_ATOMS = 200_000
 Atoms = tuple[np.ndarray, np.ndarray]  # sorted values, and their probabilities
 
 
-def exact_regret(belief: ProductBeliefs) -> Estimate | None:
+def exact_regret(parts: Any, means: torch.Tensor) -> Estimate | None:
     """By sums or quadrature: for arms, for trees of finite rewards and along one Gaussian direction."""
-    gaps = belief.means[0].max() - belief.means[0]
+    gaps = means.max() - means
     for method in (_along_one_direction, _of_finite_tree, _of_arms):
-        if (value := method(belief.parts[:-1], gaps.cpu().numpy())) is not None:
+        if (value := method(parts, gaps.cpu().numpy())) is not None:
             return value if isinstance(value, Estimate) else Estimate(value, exact=True)
     return None
 

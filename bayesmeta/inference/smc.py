@@ -119,6 +119,7 @@ class Reweighted:
     log_weights: torch.Tensor
     seed: int
     method: str = "smc"
+    exact = False
 
     @property
     def _weights(self) -> torch.Tensor:
@@ -173,6 +174,7 @@ class PriorDraws:
     particles: int | None
     seed: int
     method: str = "smc"
+    exact = False
     affordable: float = math.inf
 
     @cached_property

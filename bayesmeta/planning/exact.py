@@ -12,10 +12,10 @@ from ..core.estimates import TIE_TOLERANCE
 from ..core.history import History
 from ..core.objectives import Objective
 from ..episodes import pick
+from ..inference.batched.mdp import attempt
 from ..inference.batched.state import State
 from ..inference.belief import Belief
 from ..policy import Policy
-from ..program.structure.tracing import Unstructured
 from .allowance import TOO_LARGE
 from .backups import Backups
 from .effort import SOLVING, Effort
@@ -93,15 +93,16 @@ class Exact(Plan):
 
     def at(self, history: History, budget: float | None = None, effort: Effort = SOLVING) -> "Exact | Declined":
         """The solution after a valid transcript. By default, the budget is what its later steps have left."""
-        state = self.fantasies.states
-        try:  # only running the user's kernels shows whether they keep to the closed form
+
+        def work() -> Exact | Declined:
+            state = self.fantasies.states
             for computation, outcome in history[len(state.mdp.root.history) :]:
                 slots = state.slots([computation], affordable=False)[0]
                 flat = state.beliefs.layout(int(state.actions.options[0, slots])).flatten(outcome)
                 state = state.updated(slots, state.budget.new_tensor([flat or [0.0]]))
             return solved(self.backups, Fantasies.of(state if budget is None else state.with_budget(budget)), effort)
-        except Unstructured as reason:
-            return Declined(f"There is no exact solution at this history ({reason}).")
+
+        return attempt(work)
 
     def serves(self, belief: Belief, objective: Objective) -> bool:
         """Whether its values carry over to this belief and objective."""

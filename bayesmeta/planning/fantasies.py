@@ -64,7 +64,7 @@ def _after(found: Fantasies, computation: Label, seed: int) -> Fantasies:
         return found
     states, slots, weights = found.states.take(rows), slots[rows], found.weights[rows] / found.weights[rows].sum()
     if found.listed and states.listable(slots):
-        parents, outcomes, probs = states.beliefs.branches(states.at(states.actions.options, slots))
+        parents, outcomes, probs = states.branches(slots)
         if len(parents) <= MAX_LISTED:
             merged, places = states.take(parents).updated(slots[parents], outcomes).distinct()
             weights = torch.zeros_like(merged.budget).index_add_(0, places, weights[parents] * probs)

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ..core.objectives import Objective
 from ..core.seeds import generator
+from ..inference.batched.likelihoods import Tabulated
 from ..inference.batched.state import State
-from ..inference.batched.weighted import WeightedBeliefs
 from ..inference.families import quantile_index
 from ..inference.utility_table import best_value
 from .base_policy import BasePolicy
@@ -31,7 +31,7 @@ BUNDLE_DRAWS = 24
 
 def may_have_macros(state: State) -> bool:
     """False for independent blocks on a fixed action set, where an index misses nothing that a macro would find."""
-    return not state.mdp.static or isinstance(state.beliefs, WeightedBeliefs)
+    return not state.mdp.static or isinstance(state.beliefs, Tabulated)
 
 
 def find_macros(state: State, objective: Objective, work: float, effort: Effort, seed: int) -> list[MacroAction]:
@@ -44,7 +44,7 @@ def find_macros(state: State, objective: Objective, work: float, effort: Effort,
         return torch.rand(count, generator=stream, dtype=torch.float64).clamp_min(1e-16).to(state.ids.device)
 
     macros = [] if state.mdp.static else _unlocking(state, objective, work, effort, uniforms)
-    if isinstance(state.beliefs, WeightedBeliefs) and not objective.needs_proof:
+    if isinstance(state.beliefs, Tabulated) and not objective.needs_proof:
         macros += _bundles(state, work, effort, uniforms)
     return macros
 
@@ -136,7 +136,7 @@ def _bundles(state: State, work: float, effort: Effort, uniforms: Callable[[int]
 def _leave_one_out(state: State, options: Tensor, uniforms: Callable[[int], Tensor]) -> tuple[float, Tensor]:
     """The gross value of running all of `options`, and of running all but each one, on common outcomes."""
     root, count = state.beliefs, len(options)
-    assert isinstance(root, WeightedBeliefs)
+    assert isinstance(root, Tabulated)
     truths = quantile_index(root.weights, uniforms(BUNDLE_DRAWS))
     variants = root.take(state.ids.new_zeros(BUNDLE_DRAWS * (count + 1)))
     for place, option in enumerate(options.tolist()):

@@ -10,15 +10,10 @@ from ..core.actions import STOP
 from ..core.estimates import Estimate, Values
 from ..core.history import Label
 from ..core.objectives import Objective
-from ..inference.batched.product import ProductBeliefs
+from ..inference.batched.base import Bounded
 from ..inference.batched.state import State
-from ..inference.batched.weighted import WeightedBeliefs
-from ..inference.regret import exact_regret
 from ..policy import action
 from .plan import Appraisal
-from .race import GROUPS, error
-
-BOUNDING_NUMBERS = 2**16
 
 
 def best(state: State, objective: Objective, slots: Tensor) -> Any:
@@ -51,26 +46,8 @@ def estimates(
         uppers = values.max().expand_as(values)
     else:  # nothing beats perfect information for the price of this step alone
         prices = objective.price * values.new_tensor(list(costs.values()))
-        uppers = values.maximum(_perfect_information(root, seed) - prices)
+        evpi = root.beliefs.evpi_upper(seed) if isinstance(root.beliefs, Bounded) else math.inf
+        uppers = values.maximum(evpi - prices)
     least = values.max().nan_to_num(neginf=0) if objective.needs_proof else 0  # so that a value is min Q - Q
     columns = (values - least, appraisal.stderr(groups), uppers - least, exact)
     return dict(zip(costs, map(Estimate, *(column.tolist() for column in columns)), strict=True))
-
-
-def _perfect_information(root: State, seed: int) -> float:
-    """An upper bound on its value, with a margin for any sampling."""
-    beliefs, bound = root.beliefs, float(root.evpi_bound())
-    if isinstance(beliefs, ProductBeliefs):
-        if exact := exact_regret(beliefs):
-            return min(bound, exact.upper)
-        draws = beliefs.sample_utilities(max(1024, BOUNDING_NUMBERS // root.means.shape[1]), seed)[0]
-        regrets = draws.amax(1) - draws[:, root.leaders[0]]
-        # Draws that seldom find regret may have missed the worlds that hold most of it.
-        return min(bound, float(regrets.mean() + 3 * error(regrets))) if regrets.count_nonzero() > 100 else bound
-    assert isinstance(beliefs, WeightedBeliefs)
-    if beliefs.exact or math.isinf(bound):
-        return bound
-    utilities, weights = beliefs.tables.utilities, beliefs.weights[0].double()
-    regrets = -(utilities @ beliefs.means[0]).log() if beliefs.logarithmic else -utilities[:, root.leaders[0]]
-    islands = GROUPS * (weights * (regrets - bound)).nan_to_num(0).view(GROUPS, -1).sum(-1)
-    return bound + 4 * float(error(islands))

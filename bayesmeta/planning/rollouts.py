@@ -11,9 +11,9 @@ from torch import Tensor
 from ..core.objectives import Objective
 from ..episodes import HALT, MAX_STEPS, CommonRandomNumbers, play
 from ..inference.batched.base import Uniforms
-from ..inference.batched.likelihoods import LikelihoodTable
+from ..inference.batched.likelihoods import LikelihoodTable, Tabulated
 from ..inference.batched.state import State
-from ..inference.batched.weighted import WeightedBeliefs, by_option
+from ..inference.batched.weighted import by_option
 from ..inference.families import quantile_index
 from .base_policy import BasePolicy
 from .effort import BATCH_OVERHEAD, Effort
@@ -55,7 +55,8 @@ class RolloutEstimator:
         run. All rows share random numbers. With `cost_weights`, one run scores each of those stopping rules.
         """
         policy = replace(self.base_policy, cost_weight=min(cost_weights, default=self.base_policy.cost_weight))
-        estimator, kind = replace(self, base_policy=policy), _Batch if origins.beliefs.exact else _HeldOutBatch
+        particles = isinstance(origins.beliefs, Tabulated) and not origins.beliefs.exact
+        estimator, kind = replace(self, base_policy=policy), _HeldOutBatch if particles else _Batch
         numbers = origins.mdp.work.size + 4 * origins.open.shape[1]
         at_once = max(1, (2**22 if origins.ids.device.type == "cpu" else 2**28) // numbers)
         rollouts = torch.arange(len(origins) * GROUPS * size, device=origins.ids.device)
@@ -140,8 +141,7 @@ class _Batch:
         after = state.drawn(slots, uniforms)
         if self.certify:
             return after, 0.0
-        options = state.at(state.actions.options, slots).bincount().nonzero()[:, 0].tolist()
-        summed = isinstance(state.beliefs, WeightedBeliefs) or all(map(state.beliefs.exact_myopic, options))
+        summed = isinstance(state.beliefs, Tabulated) or state.exact_myopic(state.at(state.actions.options, slots))
         if summed and state.fixed_decisions:
             expected = state.myopic(slots[:, None])
             surprise = (after.best() - state.best())[:, None] - expected
@@ -166,7 +166,7 @@ class _HeldOutBatch(_Batch):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         start, beliefs, self.groups = self.start, self.start.beliefs, self.random.streams
-        assert isinstance(beliefs, WeightedBeliefs)
+        assert isinstance(beliefs, Tabulated)
         self.tables, self.width = beliefs.tables, beliefs.weights.shape[1] // GROUPS
         self.island = self.groups[:, None] * self.width + torch.arange(self.width, device=start.ids.device)
         self.judges = beliefs.weights.gather(1, self.island).double()
@@ -187,7 +187,7 @@ class _HeldOutBatch(_Batch):
 
     def _foreseen(self, state: State, rows: Tensor, option: int) -> Tensor:
         """What the judges expect the rows' change of decision to gain, over all of an option's outcomes."""
-        assert isinstance(state.beliefs, WeightedBeliefs)
+        assert isinstance(state.beliefs, Tabulated)
         ids, table, likelihood = state.ids[rows], self.tables.by_decision, self.tables.likelihood(option)
         choices = state.beliefs.take(rows).payoffs(rows.new_tensor([[option]]))[:, 0].max(1, keepdim=True).indices
         judged = table.view(-1, GROUPS, self.width).transpose(0, 1)[self.groups[ids]] * self.judges[ids, None].float()
@@ -196,7 +196,7 @@ class _HeldOutBatch(_Batch):
         return (sums.gather(1, choices) - kept).sum((1, 2)).double()
 
     def _stepped(self, state: State, slots: Tensor, uniforms: Uniforms) -> tuple[State, Tensor | float]:
-        assert isinstance(state.beliefs, WeightedBeliefs)
+        assert isinstance(state.beliefs, Tabulated)
         uniform, ids, weights = uniforms(0), state.ids, state.beliefs.weights
         summed = state.fixed_decisions and not (self.certify or self.tables.logarithmic)
         expected = torch.zeros_like(state.budget)

@@ -41,8 +41,7 @@ def plan_by_sampling(fantasies: Fantasies, objective: Objective, effort: Effort,
         effort = replace(effort, sampled=scale * effort.sampled, first_look=scale * effort.first_look)
     trifle = 0.0
     if not effort.thorough and root.fixed_decisions and not (root.beliefs.logarithmic or objective.needs_proof):
-        utilities = root.beliefs.sample_utilities(256, 0)[0]
-        trifle = TRIFLE * float((utilities.amax(-1) - utilities[:, root.leaders[0]]).mean())
+        trifle = TRIFLE * float(root.evpi(256, 0))
     return Sampled(fantasies.thinned(seed), *tuned(root, objective, effort.share(0.25), seed), trifle, effort, seed)
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from ..core.declined import Declined
 from ..core.objectives import Objective
 from ..core.seeds import derive
+from ..inference.batched.likelihoods import Tabulated
 from ..inference.batched.state import State
-from ..inference.batched.weighted import WeightedBeliefs
 from ..policy import Policy
 from .backups import Backups
 from .base_policy import BasePolicy
@@ -35,7 +35,7 @@ def plan_by_summing(fantasies: Fantasies, objective: Objective, effort: Effort, 
     plan: Plan | Declined = Declined("Summed rollouts need an exact belief, and episodes that end.")
     if effort.rollouts is not None:
         work = min(work, work / 30 + GROUPS * effort.rollouts * root.open.shape[1] * root.mdp.work.step)
-    policy = BasePolicy.default(objective, "myopic" if isinstance(root.beliefs, WeightedBeliefs) else "repeats")
+    policy = BasePolicy.default(objective, "myopic" if isinstance(root.beliefs, Tabulated) else "repeats")
     for width in (1, 2) if root.beliefs.exact else ():
         backups = Backups(objective, partial(_favourites, policy, objective, width))
         if isinstance(found := backups.values(root, work, effort), Declined) or not torch.equal(*found):

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..core.declined import Declined
 from ..core.objectives import Objective
+from ..inference.batched.base import KeysAhead, Listing, distinct
 from ..inference.batched.hashing import float_keys, mix
 from ..inference.batched.state import State
-from ..inference.batched.symmetry import ArmKeys
 
 
 class Transitions(NamedTuple):
@@ -46,21 +46,21 @@ def transitions(state: State, considered: Tensor, objective: Objective, drop_idl
     actions, symmetric = state.actions, _symmetric(state, objective)
     gains = (-objective.price * actions.costs).expand_as(considered).masked_fill(~considered, -torch.inf)
     carries_gain = state.fixed_decisions and not objective.needs_proof
-    keyer = state.keyer(symmetric) if state.mdp.static else None
+    keyer = state.mdp.keyer(symmetric)
     if carries_gain and considered.any():
         last = state.last & considered
-        if isinstance(keyer, ArmKeys):
+        if isinstance(keyer, KeysAhead):
             return _of_arms(state, keyer, considered & ~last, gains + state.myopic())
-        if last.any() and all(map(state.beliefs.exact_myopic, actions.options.expand_as(last)[last].unique().tolist())):
+        if last.any() and state.exact_myopic(actions.options.expand_as(last)[last]):
             gains, considered = gains + state.myopic() * last, considered & ~last
     moves = considered.flatten().nonzero()[:, 0]
     if not len(moves):
         return Transitions(gains, moves, gains[:0, :1], gains[:0, 0], moves)
     width = considered.shape[1]
     options = actions.options.expand_as(considered).flatten()[moves]
-    if not all(map(state.beliefs.listable, options.bincount().nonzero()[:, 0].tolist())):
+    if not isinstance(beliefs := state.beliefs, Listing) or not all(map(beliefs.listable, distinct(options))):
         return Declined("An exact solution needs finitely many outcomes to sum over.")
-    parents, outcomes, probs = state.beliefs.take(moves // width).branches(options)
+    parents, outcomes, probs = beliefs.take(moves // width).branches(options)
     moves = moves[parents]
     rows = moves // width
     children = state.take(rows).updated(moves % width, outcomes)
@@ -75,7 +75,7 @@ def transitions(state: State, considered: Tensor, objective: Objective, drop_idl
     return Transitions(gains, *(column[useful] for column in found[1:]))
 
 
-def _of_arms(state: State, keyer: ArmKeys, going: Tensor, gains: Tensor) -> Transitions:
+def _of_arms(state: State, keyer: KeysAhead, going: Tensor, gains: Tensor) -> Transitions:
     """Children's keys without building the children, most of which turn out to be duplicates."""
     if not going.any():
         return Transitions(gains, state.ids[:0], gains[:0, :1], gains[:0, 0], state.ids[:0])

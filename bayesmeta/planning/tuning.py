@@ -10,10 +10,9 @@ from torch import Tensor
 from ..core.objectives import Objective
 from ..core.seeds import derive
 from ..episodes import MAX_STEPS
-from ..inference.batched.parts import Blocks
-from ..inference.batched.product import ProductBeliefs
+from ..inference.batched.likelihoods import Tabulated
+from ..inference.batched.parts import Factored
 from ..inference.batched.state import State
-from ..inference.batched.weighted import WeightedBeliefs
 from .base_policy import BasePolicy
 from .effort import BATCH_OVERHEAD, Effort
 from .race import GROUPS, margin, race
@@ -27,13 +26,13 @@ STAGES = ((0.2, 16), (0.4, 128), (0.4, 1_024))
 
 def _flips_coins(root: State) -> bool:
     """Whether every computation is a few flips of one Beta coin, for which blinkered VOC is exact and quick."""
-    beliefs = root.beliefs
-    if not isinstance(beliefs, ProductBeliefs) or beliefs.catalogue.uniform is None or not root.mdp.static:
+    if not (isinstance(root.beliefs, Factored) and root.mdp.static and root.mdp.problem.repeat):
         return False
-    part = beliefs.parts[beliefs.catalogue.uniform]
-    if not isinstance(part, Blocks) or part.family.name != "beta" or part.stakes.arms is None:
-        return False
-    return root.mdp.problem.repeat and bool(part.readings.terms[0].max() <= 4)
+    return any(
+        part.family.name == "beta" and part.stakes.arms is not None and bool(part.readings.terms[0].max() <= 4)
+        for part, slots, _ in root.beliefs.single_readings(root.actions.options[0])
+        if len(slots) == root.open.shape[1]
+    )
 
 
 def _family(root: State, objective: Objective) -> list[BasePolicy]:
@@ -42,7 +41,7 @@ def _family(root: State, objective: Objective) -> list[BasePolicy]:
         return [BasePolicy("information"), BasePolicy()]
     if root.beliefs.logarithmic:
         return [BasePolicy("myopic"), BasePolicy("information")]
-    if isinstance(root.beliefs, WeightedBeliefs) and root.beliefs.exact:
+    if isinstance(root.beliefs, Tabulated) and root.beliefs.exact:
         return [BasePolicy("myopic"), BasePolicy(), BasePolicy("myopic", optimism=1.5), BasePolicy("information")]
     family = [BasePolicy(), BasePolicy("myopic"), BasePolicy(optimism=1.4)]
     if objective.price and _flips_coins(root):

@@ -12,6 +12,7 @@ from ..core.errors import ArgumentError
 from ..core.history import Label
 from ..core.objectives import COST_TOLERANCE
 from ..core.uct import checked_kappa, uct_score
+from ..inference.batched.base import Bounded, required
 from ..inference.batched.state import State
 from .arms import ArmPolicy, TallyPolicy
 
@@ -66,8 +67,8 @@ class Thompson(ArmPolicy):
     def draws(self, state: State, playable: Tensor, count: int, seed: int) -> Tensor:
         """`[B, count, K]` utilities, lowest for arms that can't be played."""
         size = max(1, PIECE_NUMBERS // (count * playable.shape[1]))
-        pieces = enumerate(state.pieces(size))
-        drawn = torch.cat([p.beliefs.sample_utilities(count, seeds.derive(seed, n)) for n, p in pieces])
+        pieces = enumerate(required(piece.beliefs, Bounded) for piece in state.pieces(size))
+        drawn = torch.cat([p.sample_utilities(count, seeds.derive(seed, n)) for n, p in pieces])
         return self.of_arms(state, drawn).masked_fill_(~playable[:, None], -torch.inf)
 
     @staticmethod

@@ -4,7 +4,6 @@ import copy
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,9 +15,9 @@ from ..core.losses import LogLoss
 from ..core.objectives import Objective
 from ..core.problem import Problem
 from ..episodes import pick
-from ..inference.batched.base import padded
+from ..inference.batched.base import padded, required
+from ..inference.batched.likelihoods import Tabulated
 from ..inference.batched.state import State
-from ..inference.batched.weighted import WeightedBeliefs
 from ..inference.belief import Belief, infer
 from ..policy import Policy
 from ..voc.perfect import information_gain
@@ -119,23 +118,24 @@ class InformationGain(Policy):
         policy = copy.copy(self)
         policy._tracked = torch.full_like(start.ids, self._guessing is not None, dtype=torch.bool)
         if self._guessing is not None:
-            policy._weights = self._guessing.beliefs.take(0 * start.ids).weights  # type: ignore[attr-defined]
+            policy._weights = required(self._guessing.beliefs, Tabulated).take(0 * start.ids).weights
         return policy
 
     _tracked: Tensor  # the episodes whose posterior the `_weights` on the guessing problem's worlds still cover
     _weights: Tensor
 
     def _guesses(self, ids: Tensor) -> State:
-        assert self._guessing is not None and isinstance(self._guessing.beliefs, WeightedBeliefs)
-        beliefs = replace(self._guessing.beliefs, weights=self._weights[ids], tally=0 * ids)
+        assert self._guessing is not None
+        beliefs = required(self._guessing.beliefs, Tabulated).with_weights(self._weights[ids])
         return State(self._guessing.mdp, beliefs, self._guessing.budget[0 * ids], ids)
 
     def observe(self, ids: Tensor, labels: Tensor, outcomes: Tensor) -> None:
         if (kept := self._tracked[ids]).any():
             guesses = self._guesses(ids[kept])
-            options = guesses.actions.options[0, labels[kept]]
-            self._tracked[ids[kept]] = guesses.beliefs.admits(options, outcomes[kept])
-            self._weights[ids[kept]] = guesses.beliefs.updated(options, outcomes[kept]).weights  # type: ignore[attr-defined]
+            self._tracked[ids[kept]] = guesses.admits(labels[kept], outcomes[kept])
+            self._weights[ids[kept]] = required(
+                guesses.updated(labels[kept], outcomes[kept]).beliefs, Tabulated
+            ).weights
 
     def _about_target(self, state: State, seed: int) -> Tensor:
         assert self._belief is not None and state.nodes is not None

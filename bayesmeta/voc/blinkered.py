@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ..core.objectives import COST_TOLERANCE
 from ..episodes import net
+from ..inference.batched.base import Lookahead, required
 from ..inference.batched.hashing import mix
-from ..inference.batched.parts import Blocks
-from ..inference.batched.product import ProductBeliefs
+from ..inference.batched.parts import Factored
 from ..inference.batched.state import State
 from ..inference.families import BetaFamily
 from .repeats import MAX_TRIALS, Coins, later_signal_value
@@ -45,14 +45,12 @@ def _runs_left(state: State) -> Tensor:
 def _of_coins(state: State, price: float, coins: Coins) -> Tensor:
     """The values of the slots that flip one Beta coin, on which two decisions turn; NaN elsewhere."""
     beliefs, values = state.beliefs, state.budget.new_full(state.open.shape, torch.nan)
-    if not (isinstance(beliefs, ProductBeliefs) and state.mdp.static):
+    if not (isinstance(beliefs, Factored) and state.mdp.static):
         return values
-    places = beliefs.catalogue.places[:, :, state.actions.options[0]]
-    for number, part in enumerate(beliefs.parts):
-        slots = ((places[0, 0] == number) & (places[1:, 0] < 0).all(0)).nonzero()[:, 0]
-        if not (isinstance(part, Blocks) and isinstance(part.family, BetaFamily) and len(slots)):
+    for part, slots, readings in beliefs.single_readings(state.actions.options[0]):
+        if not isinstance(part.family, BetaFamily):
             continue
-        counts, terms, blocks = part.select(places[0, 1, slots][None])
+        counts, terms, blocks = part.select(readings[None])
         gaps, scores = part.stakes.contest(beliefs.means, blocks)
         if gaps.shape[-1] > 1:
             continue
@@ -92,7 +90,7 @@ def _of_others(state: State, price: float, wanted: Tensor) -> Tensor:
 
 
 def _has_normal_approximation(state: State) -> bool:
-    return state.fixed_decisions and not state.beliefs.logarithmic
+    return isinstance(state.beliefs, Lookahead) and state.fixed_decisions and not state.beliefs.logarithmic
 
 
 def _listed(state: State, slots: Tensor, price: float, allowance: int) -> Tensor | None:
@@ -102,7 +100,7 @@ def _listed(state: State, slots: Tensor, price: float, allowance: int) -> Tensor
     while len(state):
         if not state.listable(slots):
             return None
-        parents, outcomes, probs = state.beliefs.branches(state.at(state.actions.options, slots))
+        parents, outcomes, probs = state.branches(slots)
         spent += state.ids[parents].bincount(minlength=len(spent))
         # Repeats multiply outcomes long before they merge, so the allowance is checked on the transitions.
         cut = spent[state.ids] > 2 * allowance
@@ -135,7 +133,10 @@ def _listed(state: State, slots: Tensor, price: float, allowance: int) -> Tensor
 
 def _as_signal(state: State, slots: Tensor, price: float) -> Tensor:
     gaps, sds, worth = (
-        x[:, 0] for x in state.beliefs.normal_approximation(state.at(state.actions.options, slots)[:, None])
+        x[:, 0]
+        for x in required(state.beliefs, Lookahead).normal_approximation(
+            state.at(state.actions.options, slots)[:, None]
+        )
     )
     charges = price * state.at(state.actions.costs, slots)
     return later_signal_value(gaps, sds, worth, charges, _runs_left(state).gather(1, slots[:, None])[:, 0])

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from ..inference.batched.knowledge_gradient import excess
 from ..inference.batched.mdp import PYTHON_CALL
-from ..inference.batched.parts import Blocks
-from ..inference.batched.product import ProductBeliefs
+from ..inference.batched.parts import Blocks, Factored
 from ..inference.batched.state import State
 from ..inference.families import BetaFamily, FiniteFamily, NormalFamily, quantile_index
 
@@ -48,7 +47,7 @@ def features(state: State, seed: int) -> Features:
         if state.mdp.static:
             useful = part.family.worth(known, terms).isfinite()
     else:
-        perfect = torch.cat([_perfect(piece, seed) for piece in state.pieces(256)])
+        perfect = torch.cat([piece.evpi(FEWEST_DRAWS, seed) for piece in state.pieces(256)])
         signal = state.fixed_decisions and not beliefs.logarithmic
         relevant = excess(*state.normal_approximation()[:2]).sum(-1).minimum(perfect[:, None]) if signal else myopic
         if state.mdp.static:
@@ -66,27 +65,13 @@ def feature_work(state: State) -> float:
 
 def _independent_blocks(state: State) -> tuple[Blocks, "_Reach"] | None:
     """The blocks, if every computation reads one, nothing else is uncertain, and their sets are not huge."""
-    beliefs, offered = state.beliefs, state.actions.costs.isfinite().any()
-    if not (isinstance(beliefs, ProductBeliefs) and offered and beliefs.catalogue.uniform == 0):
-        return None
-    part = beliefs.parts[0]
-    if not isinstance(part, Blocks) or len(beliefs.parts) > 2:  # the last part is pure noise
+    offered = state.actions.costs.isfinite().any()
+    if not (offered and isinstance(state.beliefs, Factored) and (part := state.beliefs.only_blocks())):
         return None
     if part.readings not in _reaches:
         _reaches[part.readings] = _Reach.of(part.stakes.values)
     reach = _reaches[part.readings]
     return None if reach is None else (part, reach)
-
-
-def _perfect(state: State, seed: int) -> Tensor:
-    beliefs = state.beliefs
-    if isinstance(beliefs, ProductBeliefs):
-        draws = beliefs.sample_utilities(FEWEST_DRAWS, seed)
-        return (draws.amax(-1) - draws.take_along_dim(state.leaders[:, None, None], -1)[..., 0]).mean(-1)
-    if state.fixed_decisions:
-        return state.evpi_bound()
-    best = state.best()  # first, as it may add decisions
-    return beliefs.weights.double() @ beliefs.tables.utilities.amax(-1) - best  # type: ignore[attr-defined]
 
 
 class _Reach:

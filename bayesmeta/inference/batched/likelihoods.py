@@ -1,9 +1,10 @@
 """What all the weighted beliefs on one population share: its utilities and kernels, as tables."""
 
 import hashlib
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from ...program.runner import Program
 from ..population import Population
 from ..tables import KernelTable, tabulate
 from ..utility_table import UtilityTable
+from .base import BeliefBatch
 from .hashing import row_keys
 
 STAND_IN_OUTCOMES = 48
@@ -112,6 +114,8 @@ class Tables:
         # Decisions that depend on the history have no regrets, and float32 would lose huge losses' differences.
         self.rough = not population.exact and not callable(program.problem.decisions)
         self.weights = population.weights.float() if self.rough else population.weights
+        if population.exact:  # an unlikely world must not underflow into an impossible one
+            self.weights = self.weights.clamp_min(1e-150)
         stakes = UtilityTable.of(program, population.worlds, history)
         self.logarithmic = stakes.logarithmic
         self.columns = {decision: column for column, decision in enumerate(stakes.labels)}
@@ -184,3 +188,26 @@ class Tables:
         steps = torch.arange(int(widths.max()), device=widths.device)
         columns = torch.where(steps < widths, widths.cumsum(0) - widths + steps, widths.sum())
         return torch.cat([*fields, fields[0].new_zeros(len(fields[0]), 1)], -1), columns
+
+
+class Tabulated(BeliefBatch):
+    """The protocol of batches that are `weights [B, N]` on shared worlds, which callers may pick from and reweigh."""
+
+    tables: Tables
+    weights: Tensor
+
+    @abstractmethod
+    def with_weights(self, weights: Tensor) -> Self:
+        """Other beliefs on the same worlds."""
+
+    @abstractmethod
+    def reweighted(self, likelihoods: Tensor) -> Self:
+        """The beliefs times `likelihoods [B, N]`."""
+
+    @abstractmethod
+    def observed(self, options: Tensor, index: Callable[[LikelihoodTable, Tensor], Tensor]) -> tuple[Self, Tensor]:
+        """Like `drawn`, with the table columns that `index(likelihood, rows)` picks."""
+
+    @abstractmethod
+    def payoffs(self, options: Tensor) -> Tensor:
+        """`[B, M, D, Y]`: each outcome's probability times each decision's expected utility after it."""

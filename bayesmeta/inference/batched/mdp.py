@@ -1,27 +1,46 @@
 """What is on offer at each history of a batch: computations, their costs, and decisions."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...core.declined import Declined
 from ...core.errors import ModelError
 from ...core.handlers import without_sites
 from ...core.history import History, Label, label
 from ...core.seeds import derive
 from ...program.fingerprints import Fingerprints
 from ...program.runner import Program
-from .base import Beliefs, Keyer, Work
-from .weighted import WeightedBeliefs
+from .base import BeliefBatch, Keyed, Keyer, Work, required
+from .likelihoods import Tabulated
+from .parts import Factored
 
 MAX_CACHED_NODES = 100_000
 # Outcomes averaged for a myopic value that has to be sampled because the decisions depend on them.
 SAMPLED_OUTCOMES = 16
 # What one call in Python counts as, in numbers touched; and what one run of a Pyro program does.
 PYTHON_CALL, PYRO_RUN = 3_000, 200_000
+
+Result = TypeVar("Result")
+
+
+class _Uncovered(Exception):
+    """Abandons the work in `attempt`."""
+
+
+def attempt(work: Callable[[], Result]) -> Result | Declined:
+    """`work()`, unless it meets a kernel that its beliefs decline.
+
+    That can't be asked first: a kernel that reads the history shows itself only when some rollout gets there.
+    """
+    try:
+        return work()
+    except _Uncovered as error:
+        return Declined(str(error))
 
 
 class ActionSet(NamedTuple):
@@ -35,7 +54,7 @@ class ActionSet(NamedTuple):
 class MetaMDP:
     """Asks the user's functions about histories, once each, and numbers the computations that they name."""
 
-    def __init__(self, program: Program, root: Beliefs, history: History) -> None:
+    def __init__(self, program: Program, root: BeliefBatch, history: History) -> None:
         problem = program.problem
         self.program, self.problem, self.beliefs, self.device = program, problem, root, program.device
         self._fingerprints = Fingerprints(program)
@@ -45,7 +64,7 @@ class MetaMDP:
         self._numbers: dict[Label, int] = {}
         self._label_keys: list[int] = []
         self._nodes: dict[int, Node] = {}
-        self.keyers: dict[bool, Keyer] = {}
+        self._keyers: dict[bool, Keyer] = {}
         self.root = Node(self, history)
         self.static = not problem.reads_history
 
@@ -55,16 +74,21 @@ class MetaMDP:
             self.labels.append(computation)
         return self._numbers[computation]
 
+    def _covered(self, computations: Sequence[Label], history: History) -> list[int]:
+        if isinstance(options := self.beliefs.options(computations, history), Declined):
+            raise _Uncovered(f"The closed form ends at a later history ({options.reason}).")
+        return options
+
     def options(self, computations: Sequence[Label], history: History) -> list[int]:
         """The options that `computations` are at `history`, analysing only the kernels that are new."""
         if not self.problem.kernel_reads_history:
-            return self.beliefs.options(computations, history)
+            return self._covered(computations, history)
         keys = dict(zip(computations, self._fingerprints.of(computations, history), strict=True))
         new = [computation for computation, key in keys.items() if key not in self._options]
-        found = dict(zip(new, self.beliefs.options(new, history), strict=True))
+        found = dict(zip(new, self._covered(new, history), strict=True))
+        proved = isinstance(self.beliefs, Factored)  # to be of one form in every world
         for computation, option in found.items():
-            tabulated = isinstance(self.beliefs, WeightedBeliefs)
-            if keys[computation] and (not tabulated or self._fingerprints.holds_everywhere(computation, history)):
+            if keys[computation] and (proved or self._fingerprints.holds_everywhere(computation, history)):
                 self._options[keys[computation]] = option
         self._histories, self._analysed = self._histories + 1, self._analysed + len(new)
         return [found[c] if c in found else self._options[key] for c, key in keys.items()]
@@ -106,6 +130,13 @@ class MetaMDP:
     @cached_property
     def root_actions(self) -> ActionSet:
         return self.actions([self.root])
+
+    def keyer(self, symmetric: bool) -> Keyer | None:
+        """What keys the beliefs, if they can be keyed and nothing else depends on the history."""
+        if symmetric not in self._keyers and self.static and isinstance(self.beliefs, Keyed):
+            _, options, costs = self.root_actions
+            self._keyers[symmetric] = self.beliefs.keyer(options[costs.isfinite()], costs[costs.isfinite()], symmetric)
+        return self._keyers.get(symmetric)
 
     @cached_property
     def cheapest(self) -> float:
@@ -155,8 +186,9 @@ class Node:
     @cached_property
     def decisions(self) -> list[int]:
         """The columns of the decisions open here, when those depend on the history."""
-        assert isinstance(self.mdp.beliefs, WeightedBeliefs)
-        return self.mdp.beliefs.tables.decision_columns(self.mdp.problem.decisions_at(self.history))
+        return required(self.mdp.beliefs, Tabulated).tables.decision_columns(
+            self.mdp.problem.decisions_at(self.history)
+        )
 
     @cached_property
     def proof(self) -> Label | None:

@@ -3,7 +3,8 @@
 A part addresses its readings by number. `rows` picks the beliefs that a step applies to, or is None for all.
 """
 
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,7 +17,7 @@ from ...program.structure.readings import Reading
 from ..counts import DRAW_NODES, NODE_COST, NODES, Counts, beyond
 from ..families import Family, NormalFamily, Terms, stacked
 from ..gaussian import MILD, Gaussian
-from .base import NormalApproximation, padded
+from .base import BeliefBatch, NormalApproximation, padded
 from .coefficients import Coefficients, in_order
 from .hashing import row_keys
 from .knowledge_gradient import excess, expected_maximum, kinks, main_kinks
@@ -247,3 +248,15 @@ class Blocks:
     def keys(self) -> Tensor:
         """`[B, blocks]`."""
         return row_keys(self.family.canonical(self.state))
+
+
+class Factored(BeliefBatch):
+    """The protocol of batches with independent conjugate blocks, for methods that value one block at a time."""
+
+    @abstractmethod
+    def single_readings(self, options: Tensor) -> Iterator[tuple[Blocks, Tensor, Tensor]]:
+        """Each family's blocks, the positions among `options [M]` that are one reading of them, and those readings."""
+
+    @abstractmethod
+    def only_blocks(self) -> Blocks | None:
+        """The blocks that every option is one reading of, numbered alike, if nothing else is uncertain."""

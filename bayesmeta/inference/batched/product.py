@@ -10,19 +10,34 @@ import torch
 from torch import Tensor
 
 from ...core.declined import Declined
+from ...core.estimates import Estimate
 from ...core.history import History, Label
 from ...core.internals import scrambled_sobol
 from ...core.outcomes import Layout
 from ...core.seeds import derive
 from ...program.structure.finder import Structure
-from ...program.structure.tracing import Unstructured
 from ..conjugate import ConjugatePosterior
-from .base import Beliefs, Branches, Keyer, NormalApproximation, Uniforms, Work, padded
+from ..regret import exact_regret
+from .base import (
+    Bounded,
+    Branches,
+    Keyed,
+    Keyer,
+    Listing,
+    Lookahead,
+    NormalApproximation,
+    Origin,
+    Possibilities,
+    Uniforms,
+    Work,
+    padded,
+)
 from .catalogue import Catalogue
 from .coefficients import Coefficients
 from .correlated import Correlated
 from .knowledge_gradient import ALIGNED, expected_maximum
-from .parts import Blocks, Readings
+from .parts import Blocks, Factored, Readings
+from .proofs import revealable
 from .symmetry import ArmKeys, Symmetry
 
 # Quasi-random outcomes averaged for an option whose several readings have no exact sum.
@@ -30,6 +45,7 @@ POLICY_POINTS = 64
 STRETCH = 3.0
 # A sum over this many counts adds little to the work of a step.
 FEW_COUNTS = 64
+BOUNDING_NUMBERS = 2**16
 
 
 @lru_cache(maxsize=8)
@@ -42,17 +58,22 @@ def _coefficients(structure: Structure, device: torch.device) -> dict[str, Coeff
 
 
 @dataclass(frozen=True)
-class ProductBeliefs(Beliefs):
+class ProductBeliefs(Factored, Listing, Keyed, Lookahead, Bounded, Possibilities):
     catalogue: Catalogue
     parts: tuple[Blocks | Correlated, ...]
     expected: Tensor
     exact = True
 
     @classmethod
-    def of(cls, posterior: ConjugatePosterior, correlated: bool) -> "ProductBeliefs":
-        """A batch of one, for a posterior whose utility is linear."""
+    def of(cls, origin: Origin, correlated: bool = False) -> "ProductBeliefs | Declined":
+        """A batch of one. With `correlated`, readings may tie together Gaussian coordinates that are now apart."""
+        if not isinstance(posterior := origin.posterior, ConjugatePosterior):
+            return Declined("the posterior is not conjugate")
         structure, device, gaussian = posterior.structure, posterior.program.device, posterior.gaussian
-        assert not isinstance(structure.utility, Declined)
+        if isinstance(structure.utility, Declined):
+            return structure.utility
+        if correlated and not ("normal" in posterior.families and gaussian.independent):
+            return Declined("no Gaussian coordinates are apart")
         stakes = _coefficients(structure, device)
         offsets, moves = structure.utility
         if structure.problem.loss is None:  # a level that all decisions share would swamp small differences
@@ -85,10 +106,8 @@ class ProductBeliefs(Beliefs):
     def decisions(self) -> Sequence[Label]:
         return self.catalogue.structure.problem.decisions_at(History())
 
-    def options(self, computations: Sequence[Label], history: History) -> list[int]:
-        if isinstance(options := self.catalogue.options(computations, history), Declined):
-            raise Unstructured(options.reason)
-        return options
+    def options(self, computations: Sequence[Label], history: History) -> list[int] | Declined:
+        return self.catalogue.options(computations, history)
 
     def layout(self, option: int) -> Layout:
         return self.catalogue.kernels[option].layout
@@ -96,6 +115,18 @@ class ProductBeliefs(Beliefs):
     def take(self, rows: Tensor) -> "ProductBeliefs":
         parts = tuple(part.take(rows) for part in self.parts)
         return ProductBeliefs(self.catalogue, parts, self.expected.index_select(0, rows))
+
+    def _blocks(self) -> dict[int, Blocks]:
+        return {number: part for number, part in enumerate(self.parts) if isinstance(part, Blocks)}
+
+    def single_readings(self, options: Tensor) -> Iterator[tuple[Blocks, Tensor, Tensor]]:
+        places = self.catalogue.places[:, :, options]
+        for number, part in self._blocks().items():
+            if len(slots := ((places[0, 0] == number) & (places[1:, 0] < 0).all(0)).nonzero()[:, 0]):
+                yield part, slots, places[0, 1, slots]
+
+    def only_blocks(self) -> Blocks | None:
+        return self._blocks().get(0) if (len(self.parts), self.catalogue.uniform) == (2, 0) else None  # with the noise
 
     def _users(self, options: Tensor, element: int) -> Iterator[tuple[int, Tensor | None, Tensor]]:
         """Each part that `options` read at that element, where they do (None: everywhere), and the readings."""
@@ -135,13 +166,13 @@ class ProductBeliefs(Beliefs):
         )
         for element in range(outcomes.shape[1]):
             for number, mask, readings in self._users(options, element):
-                if isinstance(part := self.parts[number], Blocks):
+                if part := self._blocks().get(number):
                     allowed = part.admits(readings, outcomes[:, element])
                     admitted &= allowed if mask is None else allowed | ~mask
         return admitted
 
     def drawn(self, options: Tensor, uniforms: Uniforms) -> tuple["ProductBeliefs", Tensor]:
-        beliefs, outcomes = self, self.expected.new_zeros(len(self), len(self.catalogue.places))
+        beliefs, outcomes = self, self.expected.new_zeros(len(self.expected), len(self.catalogue.places))
         for element in range(outcomes.shape[1]):
             beliefs = beliefs._read(options, element, outcomes, uniforms(element))
         return beliefs, outcomes
@@ -151,12 +182,12 @@ class ProductBeliefs(Beliefs):
 
     def branches(self, options: Tensor) -> Branches:
         width = len(self.catalogue.places)
-        beliefs, parents = self, torch.arange(len(self), device=options.device)
-        outcomes, probs = self.expected.new_zeros(len(self), width), self.expected.new_ones(len(self))
+        beliefs, parents = self, torch.arange(len(self.expected), device=options.device)
+        outcomes, probs = self.expected.new_zeros(len(self.expected), width), self.expected.new_ones(len(self.expected))
         for element in range(width):
             values, chances = outcomes[:, :1] * 0, probs[:, None] * 0 + 1
             for number, mask, readings in beliefs._users(options, element):
-                own_values, own_chances = beliefs.parts[number].outcomes(None, readings)  # type: ignore[union-attr]
+                own_values, own_chances = beliefs._blocks()[number].outcomes(None, readings)
                 values, chances = _merged(mask, own_values, values), _merged(mask, own_chances, chances)
             kept, which = chances.nonzero().unbind(-1)
             parents, options, outcomes = parents[kept], options[kept], outcomes[kept]
@@ -167,7 +198,7 @@ class ProductBeliefs(Beliefs):
 
     def _by_part(self, options: Tensor, element: int, measure: Callable[[Any, Tensor], Tensor]) -> Tensor:
         """`measure(part, readings)` for that element of each option; zero where it has none."""
-        result = self.expected.new_zeros(len(self), options.shape[1])
+        result = self.expected.new_zeros(len(self.expected), options.shape[1])
         for number, mask, readings in self._users(options, element):
             own = measure(self.parts[number], readings)
             result = own if mask is None else torch.where(mask, own, result)
@@ -178,7 +209,7 @@ class ProductBeliefs(Beliefs):
         if len(self.catalogue.places) > 1:
             for option in options.unique().tolist():
                 if len(self.catalogue.kernels[option].readings) > 1:
-                    yield option, *(options == option).expand(len(self), -1).nonzero().unbind(-1)
+                    yield option, *(options == option).expand(len(self.expected), -1).nonzero().unbind(-1)
 
     def myopic(self, options: Tensor, tails: bool = False) -> Tensor:
         """Counts are summed to about 1e-15 of the stakes, or with `tails` to a small share of the value itself."""
@@ -195,7 +226,7 @@ class ProductBeliefs(Beliefs):
 
         With `tails`, as many points again look for rare outcomes.
         """
-        options = torch.full((len(self),), option, device=self.expected.device)
+        options = torch.full((len(self.expected),), option, device=self.expected.device)
         readings = self.catalogue.kernels[option].readings
         if self.catalogue.listable(option):
             parents, outcomes, probs = self.branches(options)
@@ -207,8 +238,8 @@ class ProductBeliefs(Beliefs):
         if all(reading.family == "normal" for reading in readings):
             return self._vector_myopic(option, normals, weights)
         points, uniforms = len(normals), (torch.erfc(-normals / 2**0.5) / 2).clamp(1e-300, 1 - 1e-15)
-        parents = torch.arange(len(self), device=options.device).repeat_interleave(points)
-        spread = padded(uniforms, len(self.catalogue.places)).repeat(len(self), 1)
+        parents = torch.arange(len(self.expected), device=options.device).repeat_interleave(points)
+        spread = padded(uniforms, len(self.catalogue.places)).repeat(len(self.expected), 1)
         after, _ = self.take(parents).drawn(options[parents], lambda element: spread[:, element])
         return self._switching_gain(parents, after).view(-1, points) @ weights, False
 
@@ -221,7 +252,7 @@ class ProductBeliefs(Beliefs):
         places = self.catalogue.places[: normals.shape[1], :, option]
         part, pulls, leader = self.parts[int(places[0, 0])], [], self.expected.argmax(-1)[:, None, None]
         for reading in places[:, 1]:
-            part, pull = part.previewed(reading.expand(len(self)))
+            part, pull = part.previewed(reading.expand(len(self.expected)))
             pulls.append(pull)
         slopes = torch.stack(pulls, 1)
         slopes = slopes - slopes.take_along_dim(leader, -1)
@@ -237,7 +268,7 @@ class ProductBeliefs(Beliefs):
         """For an option with several readings, the kinks of all, at the worth of the most telling one."""
         if self.catalogue.uniform is not None:
             return self.parts[self.catalogue.uniform].normal_approximation(self.expected, options)
-        nothing = self.expected.new_zeros(len(self), options.shape[1], 1)
+        nothing = self.expected.new_zeros(len(self.expected), options.shape[1], 1)
         gaps, sds, worth = [nothing], [nothing], nothing[..., 0] + torch.inf
         for element in range(len(self.catalogue.places)):
             for number, mask, readings in self._users(options, element):
@@ -264,13 +295,26 @@ class ProductBeliefs(Beliefs):
         """`measure` in pieces, for one that holds every block's coefficients for each belief."""
         numbers = sum((p.loadings if isinstance(p, Correlated) else p.stakes.values).numel() for p in self.parts)
         size = max(1, 2**19 // numbers)
-        if len(self) <= size:
+        if len(self.expected) <= size:
             return measure(self)
-        pieces = torch.arange(len(self), device=self.expected.device).split(size)
+        pieces = torch.arange(len(self.expected), device=self.expected.device).split(size)
         return torch.cat([measure(self.take(rows)) for rows in pieces])
 
     def evpi_bound(self) -> Tensor:
         return self._piecewise(ProductBeliefs._scarf_bound)
+
+    def exact_evpi(self) -> Estimate | None:
+        """The value of perfect information for a batch of one, where sums or quadrature give it."""
+        return exact_regret(self.parts[:-1], self.expected[0])
+
+    def evpi_upper(self, seed: int) -> float:
+        bound = float(self.evpi_bound())
+        if exact := self.exact_evpi():
+            return min(bound, exact.upper)
+        regrets = self.regrets(max(1024, BOUNDING_NUMBERS // self.expected.shape[1]), seed)[0]
+        error = regrets.std() / len(regrets) ** 0.5
+        # Draws that seldom find regret may have missed the worlds that hold most of it.
+        return min(bound, float(regrets.mean() + 4 * error)) if regrets.count_nonzero() > 100 else bound
 
     def _scarf_bound(self) -> Tensor:
         """The sum of each rival's greatest expected overtaking, given its mean and variance alone."""
@@ -300,6 +344,9 @@ class ProductBeliefs(Beliefs):
             safe[rows] = self.take(rows)._piecewise(ProductBeliefs._unbeatable)
         return safe[:, None] & (top - self.expected <= slack)
 
+    def provable(self, options: Tensor) -> bool:
+        return revealable(self, self.catalogue.kernels, options, list(self._blocks().values()))
+
     def sample_utilities(self, count: int, seed: int) -> Tensor:
         rng = np.random.default_rng(derive(seed, "utilities"))
         return self.expected[:, None] + sum(part.deviations(count, rng) for part in self.parts[:-1])
@@ -321,7 +368,7 @@ class ProductBeliefs(Beliefs):
             for part in self.parts
         )
         # A step sums over counts to draw its outcome and to score it, and some base policies do so for all on offer.
-        counts = max(part.counts if isinstance(part, Blocks) else 0 for part in self.parts)
+        counts = max(part.counts for part in self._blocks().values())
         # An option of several readings is averaged over its points, about once in a rollout of a few steps.
         points = POLICY_POINTS / 16 if len(self.catalogue.places) > 1 else 1
         sums = (2 + offered / 3 * points) * max(0, counts - FEW_COUNTS) * (12 + decisions)

@@ -13,7 +13,20 @@ from ...core.history import History, Label
 from ...core.objectives import Objective, fits
 from ...program.runner import Program
 from ..utility_table import best_value
-from .base import Beliefs, Keyer, NormalApproximation, Uniforms
+from .base import (
+    BeliefBatch,
+    Bounded,
+    Branches,
+    Keyed,
+    Listing,
+    Lookahead,
+    NormalApproximation,
+    Possibilities,
+    Uniforms,
+    distinct,
+    padded,
+    required,
+)
 from .hashing import float_keys, mix, row_keys
 from .mdp import SAMPLED_OUTCOMES, ActionSet, MetaMDP
 
@@ -33,7 +46,7 @@ class State:
     """
 
     mdp: MetaMDP
-    beliefs: Beliefs
+    beliefs: BeliefBatch
     budget: Tensor
     ids: Tensor
     done: Tensor | None = None
@@ -41,14 +54,16 @@ class State:
     paths: Tensor | None = None
 
     @classmethod
-    def stopped(cls, program: Program, beliefs: Beliefs, history: History) -> "State":
+    def stopped(cls, program: Program, beliefs: BeliefBatch, history: History) -> "State":
         """A batch of one that is only asked about decisions, so no kernel is looked at."""
         mdp, budget = MetaMDP(program, beliefs, history), beliefs.means.new_zeros(1)
         state = cls(mdp, beliefs, budget, budget.long())
-        return state if mdp.static else state.following_histories()
+        if not mdp.static:
+            return state.following_histories()
+        return state if isinstance(beliefs, Keyed) else replace(state, paths=state.ids.new_zeros(1, 2))
 
     @classmethod
-    def root(cls, program: Program, beliefs: Beliefs, history: History, budget: float) -> "State":
+    def root(cls, program: Program, beliefs: BeliefBatch, history: History, budget: float) -> "State":
         """A batch of one."""
         state = cls.stopped(program, beliefs, history)
         unused = torch.zeros_like(state.mdp.root_actions.costs, dtype=torch.bool)
@@ -123,15 +138,16 @@ class State:
         """`[B]`, the entry of an action set's `table` at each row's slot."""
         return table[0][slots] if len(table) == 1 else table.gather(1, slots[:, None])[:, 0]
 
-    def advanced(self, slots: Tensor, beliefs: Beliefs, outcomes: Tensor) -> "State":
+    def advanced(self, slots: Tensor, beliefs: BeliefBatch, outcomes: Tensor) -> "State":
         """The states after running `slots`, given the beliefs that `outcomes` led to."""
         actions, nodes, paths = self.actions, self.nodes, self.paths
         done = None if self.done is None else self.done.scatter(1, slots[:, None], True)
-        if nodes is not None and paths is not None:
+        if paths is not None:
             labels = self.at(actions.labels, slots)
             step = mix(row_keys(outcomes) + labels.new_tensor(self.mdp.label_keys)[labels])
             paths = torch.stack([mix(paths[:, 0] + step), paths[:, 1] + step], -1)
-            nodes = self.mdp.children(nodes, paths[:, 0], labels, self.at(actions.options, slots), outcomes)
+            if nodes is not None:
+                nodes = self.mdp.children(nodes, paths[:, 0], labels, self.at(actions.options, slots), outcomes)
         budget = (self.budget - self.at(actions.costs, slots)).clamp_min(0)
         return State(self.mdp, beliefs, budget, self.ids, done, nodes, paths)
 
@@ -143,11 +159,26 @@ class State:
 
     def listable(self, slots: Tensor) -> bool:
         """Whether the outcomes of each row's slot are few enough to sum."""
-        return all(map(self.beliefs.listable, self.at(self.actions.options, slots).unique().tolist()))
+        beliefs, options = self.beliefs, self.at(self.actions.options, slots)
+        return isinstance(beliefs, Listing) and all(map(beliefs.listable, distinct(options)))
+
+    def branches(self, slots: Tensor) -> Branches:
+        """The outcomes of slots that are `listable`."""
+        return required(self.beliefs, Listing).branches(self.at(self.actions.options, slots))
+
+    def exact_myopic(self, options: Tensor) -> bool:
+        """Whether `myopic` involves no sampling for any of `options`."""
+        return isinstance(self.beliefs, Lookahead) and all(map(self.beliefs.exact_myopic, distinct(options)))
+
+    def admits(self, slots: Tensor, outcomes: Tensor) -> Tensor:
+        """`[B]`, whether `updated` can be trusted with outcomes from outside the model."""
+        if not isinstance(self.beliefs, Possibilities):
+            return torch.ones_like(slots, dtype=torch.bool)
+        return self.beliefs.admits(self.at(self.actions.options, slots), outcomes)
 
     def children(self, slots: Tensor) -> tuple["State", Tensor, Tensor]:
         """The states after every outcome of `slots`, the row that each comes from, and its probability."""
-        parents, outcomes, probs = self.beliefs.branches(self.at(self.actions.options, slots))
+        parents, outcomes, probs = self.branches(slots)
         return self.take(parents).updated(slots[parents], outcomes), parents, probs
 
     @property
@@ -171,7 +202,7 @@ class State:
 
     @cached_property
     def means(self) -> Tensor:
-        """`Beliefs.means`, with minus infinity for the decisions that are not open."""
+        """`BeliefBatch.means`, with minus infinity for the decisions that are not open."""
         return self._open_only(lambda: self.beliefs.means, -torch.inf)
 
     def best(self) -> Tensor:
@@ -187,7 +218,9 @@ class State:
 
     def certified(self) -> Tensor:
         """`[B]`, whether some decision is proved to have zero loss."""
-        proved = self._open_only(self.beliefs.flawless, False).any(-1)
+        proved = torch.zeros_like(self.ids, dtype=torch.bool)
+        if isinstance(self.beliefs, Possibilities):
+            proved = self._open_only(self.beliefs.flawless, False).any(-1)
         if self.mdp.problem.certificate and self.nodes is not None:
             proved |= proved.new_tensor([node.proof is not None for node in self.nodes])
         return proved
@@ -208,18 +241,10 @@ class State:
 
     def keys(self, symmetric: bool = False) -> Tensor:
         """`[B]`, equal for rows with the same future, budget aside; with `symmetric`, up to a relabelling."""
-        mdp = self.mdp
-        if not mdp.static and self.paths is not None:
-            return self.paths[:, 1 if symmetric and not mdp.problem.order_matters else 0]
-        return self.keyer(symmetric)(self.beliefs, self.done)
-
-    def keyer(self, symmetric: bool) -> Keyer:
-        """What gives `keys` when nothing depends on the history."""
-        mdp, (_, options, costs) = self.mdp, self.mdp.root_actions
-        if symmetric not in mdp.keyers:
-            offered = costs.isfinite()
-            mdp.keyers[symmetric] = mdp.beliefs.keyer(options[offered], costs[offered], symmetric)
-        return mdp.keyers[symmetric]
+        if keyer := self.mdp.keyer(symmetric):
+            return keyer(self.beliefs, self.done)
+        assert self.paths is not None
+        return self.paths[:, 1 if symmetric and not self.mdp.problem.order_matters else 0]
 
     @cached_property
     def _rows(self) -> int:
@@ -227,48 +252,59 @@ class State:
         step = 1_000 + self.mdp.beliefs.work(self.mdp.root_actions.labels.shape[1]).step
         return max(1, int((4e6 if self.ids.device.type == "cpu" else 5e8) / step))
 
-    def _weighed(self, measure: str, options: Tensor | None) -> Any:
-        """The beliefs' `measure` of `options`, the whole action set by default, a piece at a time."""
-        options = self.actions.options if options is None else options
+    def _pieces(self, options: Tensor) -> Iterator[tuple[Lookahead, Tensor]]:
+        """The beliefs and their `options`, a few rows at a time."""
+        beliefs = required(self.beliefs, Lookahead)
         size = self._rows * max(1, self.actions.options.shape[1] // (4 * options.shape[1]))
-        if not self.mdp.labels:  # no computation has ever been available, so slot 0 is only a filler
-            nothing = self.budget.new_zeros(len(self), options.shape[1])
-            return (
-                NormalApproximation(nothing[..., None], nothing[..., None], nothing)
-                if measure == "normal_approximation"
-                else nothing
-            )
         if len(self) <= size:
-            return getattr(self.beliefs, measure)(options)
-        results = [
-            getattr(self.beliefs.take(rows), measure)(options if len(options) == 1 else options[rows])
-            for rows in torch.arange(len(self), device=options.device).split(size)
-        ]
-        if measure != "normal_approximation":
-            return torch.cat(results)
-        width = max(result.gaps.shape[-1] for result in results)
-        gaps, sds = (
-            torch.cat([torch.nn.functional.pad(r[n], (0, width - r[n].shape[-1])) for r in results]) for n in (0, 1)
-        )
-        return NormalApproximation(gaps, sds, torch.cat([result.worth for result in results]))
+            yield beliefs, options
+        else:
+            for rows in torch.arange(len(self), device=options.device).split(size):
+                yield beliefs.take(rows), options if len(options) == 1 else options[rows]
+
+    @property
+    def _looks_ahead(self) -> bool:
+        # With no labels, no computation has ever been available, and slot 0 is only a filler.
+        return isinstance(self.beliefs, Lookahead) and bool(self.mdp.labels)
 
     def normal_approximation(self) -> NormalApproximation:
-        """`Beliefs.normal_approximation` of the action set."""
-        return self._weighed("normal_approximation", None)
+        """That of the action set. Without `Lookahead`, repeats are taken to be worth what one run is."""
+        options = self.actions.options
+        if not self._looks_ahead:
+            sds = self.myopic().clamp_min(0)[..., None] * (2 * torch.pi) ** 0.5
+            return NormalApproximation(torch.zeros_like(sds), sds, torch.zeros_like(sds[..., 0]))
+        found = [beliefs.normal_approximation(own) for beliefs, own in self._pieces(options)]
+        if len(found) == 1:
+            return found[0]
+        width = max(own.gaps.shape[-1] for own in found)
+        gaps, sds = (torch.cat([padded(own[field], width) for own in found]) for field in (0, 1))
+        return NormalApproximation(gaps, sds, torch.cat([own.worth for own in found]))
 
     def information(self) -> Tensor:
         """`[B, M]` information gain of the action set."""
-        return self._weighed("information", None)
+        options = self.actions.options
+        if not self.mdp.labels:
+            return self.budget.new_zeros(self.open.shape)
+        return torch.cat([beliefs.information(own) for beliefs, own in self._pieces(options)])
 
     def evpi_bound(self) -> Tensor:
         """`[B]`, an upper bound on what all further computation could gain."""
-        return self.beliefs.evpi_bound()
+        beliefs = self.beliefs
+        return beliefs.evpi_bound() if isinstance(beliefs, Bounded) else torch.full_like(self.budget, torch.inf)
+
+    def evpi(self, draws: int, seed: int) -> Tensor:
+        """`[B]`, a rough value of perfect information; unless `Bounded`, that of the best single computation."""
+        if not isinstance(self.beliefs, Bounded):
+            return (self.myopic() * self.open).amax(-1)
+        best = self.best()  # first, as it may add decisions
+        locked = best_value(self.beliefs.means, self.beliefs.logarithmic) - best
+        return self.beliefs.regrets(draws, seed).mean(-1) + locked
 
     def myopic(self, slots: Tensor | None = None) -> Tensor:
         """Gross myopic VOC of the action set `[B, M]`, or of `slots [B, J]`."""
-        actions = self.actions
-        if self.fixed_decisions:
-            return self._weighed("myopic", None if slots is None else actions.options.take_along_dim(slots, 1))
+        options = self.actions.options if slots is None else self.actions.options.take_along_dim(slots, 1)
+        if self.fixed_decisions and self._looks_ahead:
+            return torch.cat([beliefs.myopic(own) for beliefs, own in self._pieces(options)])
         moves = (self.open if slots is None else self.open.gather(1, slots)).nonzero()
         values = self.budget.new_zeros(self.open.shape if slots is None else slots.shape)
         size = max(1, MAX_CHILD_NUMBERS // ((2 if self.beliefs.exact else SAMPLED_OUTCOMES) * self.mdp.work.size))
@@ -284,6 +320,6 @@ class State:
         else:
             steps = torch.arange(len(self) * SAMPLED_OUTCOMES, device=slots.device)
             parents, probs = steps // SAMPLED_OUTCOMES, self.budget.new_tensor(1 / SAMPLED_OUTCOMES)
-            quantiles = (steps % SAMPLED_OUTCOMES + 0.5).double() / SAMPLED_OUTCOMES
-            children = self.take(parents).drawn(slots[parents], lambda _: quantiles)
+            lattice = lambda element: (steps * (1 + 6 * element) % SAMPLED_OUTCOMES + 0.5).double() / SAMPLED_OUTCOMES
+            children = self.take(parents).drawn(slots[parents], lattice)
         return torch.zeros_like(self.budget).index_add_(0, parents, probs * children.best())

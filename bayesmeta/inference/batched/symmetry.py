@@ -16,6 +16,7 @@ from torch import Tensor
 from ...core.seeds import derive
 from ...program.structure.readings import Kernel
 from ..families import FiniteFamily
+from .base import KeysAhead
 from .correlated import Correlated
 from .hashing import mix, salts
 from .parts import Blocks
@@ -58,7 +59,7 @@ def _offer_keys(kernels: Sequence[Kernel], costs: Sequence[float]) -> list[int]:
     return [derive(0, [r.signature for r in k.readings], cost) for k, cost in zip(kernels, costs, strict=True)]
 
 
-class ArmKeys:
+class ArmKeys(KeysAhead):
     """Keys for Beta or Dirichlet arms. They are sums over the arms, so a child's follows from its parent's."""
 
     @staticmethod
@@ -98,7 +99,6 @@ class ArmKeys:
         return mix(self.kinds + self._counted(beliefs.parts[0].state - self.fractions)).sum(-1)
 
     def after(self, beliefs: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """The outcomes of every option, their probabilities, and the keys that they lead to: `[B, M, Y]`."""
         part = beliefs.parts[0]
         state, terms, blocks = part.select(self.options)
         outcomes, probs = part.family.outcomes(state, terms)

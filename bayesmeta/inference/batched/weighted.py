@@ -3,6 +3,7 @@
 The user's program runs once for each kernel, to fill a table. After that, values are matrix products.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,18 +13,30 @@ from torch import Tensor
 from ...core.history import History, Label
 from ...core.outcomes import Layout
 from ...core.seeds import derive, generator
-from ...program.runner import Program
 from ..families import quantile_index
-from ..population import Population
 from ..utility_table import best_value
-from .base import Beliefs, Branches, Keyer, NormalApproximation, Uniforms, Work, padded
+from .base import (
+    Bounded,
+    Branches,
+    Keyed,
+    Keyer,
+    Listing,
+    Lookahead,
+    NormalApproximation,
+    Origin,
+    Possibilities,
+    Uniforms,
+    Work,
+    padded,
+)
 from .hashing import mix, row_keys, salts
 from .knowledge_gradient import main_kinks
-from .likelihoods import NEGLIGIBLE, LikelihoodTable, Tables
+from .likelihoods import NEGLIGIBLE, LikelihoodTable, Tables, Tabulated
 
 # With fewer effective particles than this, a belief must be inferred afresh.
 MIN_EFFECTIVE = 100
 MAX_STAKED = 2**24
+MAX_CHECKED_PAIRS = 2**31
 
 
 def by_option(options: Tensor) -> Iterator[tuple[int, Tensor]]:
@@ -33,7 +46,7 @@ def by_option(options: Tensor) -> Iterator[tuple[int, Tensor]]:
 
 
 @dataclass(frozen=True)
-class WeightedBeliefs(Beliefs):
+class WeightedBeliefs(Tabulated, Listing, Keyed, Lookahead, Bounded, Possibilities):
     """`weights [B, N]`, each row summing to 1. `tally [B]` hashes the noisy results, in any order."""
 
     tables: Tables
@@ -41,9 +54,10 @@ class WeightedBeliefs(Beliefs):
     tally: Tensor
 
     @classmethod
-    def of(cls, program: Program, population: Population, history: History, seed: int) -> "WeightedBeliefs":
-        tables = Tables(program, population, history, seed)
-        return cls(tables, tables.weights[None], torch.zeros(1, dtype=torch.long, device=program.device))
+    def of(cls, origin: Origin) -> "WeightedBeliefs":
+        """A batch of one, for any posterior."""
+        tables = Tables(origin.program, origin.population(), origin.history, origin.seed)
+        return cls(tables, tables.weights[None], torch.zeros(1, dtype=torch.long, device=origin.program.device))
 
     @property
     def exact(self) -> bool:  # type: ignore[override]
@@ -64,9 +78,6 @@ class WeightedBeliefs(Beliefs):
     def decisions(self) -> Sequence[Label]:
         return list(self.tables.columns)
 
-    def __len__(self) -> int:
-        return len(self.weights)
-
     def options(self, computations: Sequence[Label], history: History) -> list[int]:
         return [self.tables.number(computation, history) for computation in computations]
 
@@ -76,8 +87,11 @@ class WeightedBeliefs(Beliefs):
     def take(self, rows: Tensor) -> "WeightedBeliefs":
         return WeightedBeliefs(self.tables, self.weights.index_select(0, rows), self.tally[rows])
 
+    def with_weights(self, weights: Tensor) -> "WeightedBeliefs":
+        return WeightedBeliefs(self.tables, weights, self.tally.new_zeros(len(weights)))
+
     def reweighted(self, likelihoods: Tensor) -> "WeightedBeliefs":
-        """The beliefs times `likelihoods [B, N]`. A particle belief left with no weight stays as it was."""
+        """A particle belief left with no weight stays as it was."""
         weights = self.weights * likelihoods
         totals = weights.sum(-1, keepdim=True)
         if self.exact:  # an unlikely world must not underflow into an impossible one
@@ -93,7 +107,7 @@ class WeightedBeliefs(Beliefs):
     ) -> tuple["WeightedBeliefs", Tensor]:
         """Update with the likelihoods and outcomes that `read(likelihood, rows)` gives for each option."""
         likelihoods, tally = torch.empty_like(self.weights), self.tally.clone()
-        outcomes = torch.zeros(len(self), 1, dtype=torch.float64, device=options.device)
+        outcomes = torch.zeros(len(self.weights), 1, dtype=torch.float64, device=options.device)
         for option, rows in by_option(options):
             likelihood = self.tables.likelihood(option)
             likelihoods[rows], shown = read(likelihood, rows)
@@ -125,8 +139,6 @@ class WeightedBeliefs(Beliefs):
     def observed(
         self, options: Tensor, index: Callable[[LikelihoodTable, Tensor], Tensor]
     ) -> tuple["WeightedBeliefs", Tensor]:
-        """Like `drawn`, with the table columns that `index(likelihood, rows)` picks."""
-
         def read(likelihood: LikelihoodTable, rows: Tensor) -> tuple[Tensor, Tensor]:
             columns = index(likelihood, rows)
             return likelihood.by_outcome[columns], likelihood.kernel.outcomes[columns]
@@ -161,7 +173,7 @@ class WeightedBeliefs(Beliefs):
             offered = tuple(options[0].tolist())
             joined, columns = tables.joined(field, offered, False)
             # One wide product is several times quicker than many thin ones, if its table is worth making.
-            if staked and len(self) > 8 and joined.numel() * len(tables.columns) <= MAX_STAKED:
+            if staked and len(self.weights) > 8 and joined.numel() * len(tables.columns) <= MAX_STAKED:
                 sums = (weights @ tables.joined(field, offered, True)[0]).unflatten(1, (-1, joined.shape[1]))
             else:
                 sums = (weights[:, None] * tables.by_decision if staked else weights[:, None]) @ joined
@@ -176,8 +188,7 @@ class WeightedBeliefs(Beliefs):
         return sums.unflatten(0, options.shape)
 
     def payoffs(self, options: Tensor) -> Tensor:
-        """`[B, M, D, Y]`: each outcome's probability times each decision's expected utility after it."""
-        if not self.tables.rough or self.tables.lopsided or len(self) <= 8 or len(options) > 1:
+        if not self.tables.rough or self.tables.lopsided or len(self.weights) <= 8 or len(options) > 1:
             return self._sums("probs", options, staked=True)
         # Particles' tables are smooth, so a few columns carry them.
         offered = [self.tables.likelihood(option).mixing for option in options[0].tolist()]
@@ -218,6 +229,30 @@ class WeightedBeliefs(Beliefs):
             return torch.full_like(self.means[:, 0], torch.inf)
         return -best_value(self.means, self.logarithmic)
 
+    def evpi_upper(self, seed: int) -> float:
+        bound, islands = float(self.evpi_bound()), self.tables.population.islands
+        if self.exact or math.isinf(bound):
+            return bound
+        utilities, means = self.tables.utilities, self.means[0]
+        regrets = -(utilities @ means).log() if self.logarithmic else -utilities[:, means.argmax()]
+        surpluses = (self.weights[0] * (regrets - bound)).nan_to_num(0).view(islands, -1).sum(-1)
+        return bound + 4.26 * islands**0.5 * float(surpluses.std().nan_to_num(0))  # four errors, by Student's t
+
+    def regrets(self, count: int, seed: int) -> Tensor:
+        best = 0 if self.logarithmic else self.weights.double() @ self.tables.utilities.amax(-1)
+        return (best - best_value(self.means, self.logarithmic))[:, None]
+
+    def provable(self, options: Tensor) -> bool:
+        """Whether, for each true world, the worlds that could give all of its outcomes share a flawless decision."""
+        tables = [self.tables.likelihood(option).probs > 0 for option in options.tolist()]
+        supports, kinds = torch.cat([self.weights.T > 0, *tables], -1).float().unique(dim=0, return_inverse=True)
+        if len(supports) ** 2 * supports.shape[1] > MAX_CHECKED_PAIRS:
+            return True  # too many to check, so leave it to the search
+        faults = self.tables.faults.float()
+        faults = faults.new_zeros(len(supports), faults.shape[1]).index_add_(0, kinds, faults)
+        pieces = supports.split(512)
+        return all(((piece @ (1 - supports).T == 0).float() @ faults == 0).any(-1).all() for piece in pieces)
+
     def flawless(self) -> Tensor:
         return ((self.weights > 0).float() @ self.tables.faults.float() == 0) & self.exact
 
@@ -228,7 +263,7 @@ class WeightedBeliefs(Beliefs):
     def keyer(self, options: Tensor, costs: Tensor, symmetric: bool) -> Keyer:
         # A noise-free result only rules worlds out, after which its computation is worthless, used up or not.
         worlds = salts(self.weights.shape[1], self.weights.device)
-        return lambda beliefs, done: beliefs.tally + ((beliefs.weights > 0) * worlds).sum(-1)  # type: ignore[attr-defined]
+        return lambda beliefs, done: beliefs.tally + ((beliefs.weights > 0) * worlds).sum(-1)
 
     def work(self, offered: int) -> Work:
         worlds, decisions = self.tables.utilities.shape
