@@ -11,6 +11,7 @@ import textwrap
 import types
 from functools import cached_property
 from pathlib import Path
+from unittest import mock
 from urllib.parse import unquote, urlsplit
 
 import matplotlib.pyplot as plt
@@ -18,6 +19,8 @@ import nbformat
 import pytest
 
 import bayesmeta as bm
+from bayesmeta.inference.analysis import SAMPLERS
+from bayesmeta.planning import dynamic
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -50,8 +53,10 @@ def anchors(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(examples(page))], ids=page_name)
+@mock.patch.dict(SAMPLERS)  # the recipes add to this table and to PLANNERS
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(dynamic, "PLANNERS", list(dynamic.PLANNERS))
     script = types.ModuleType("__main__")
     monkeypatch.setitem(sys.modules, "__main__", script)  # as in a user's script, for pickling's sake
     try:
