@@ -35,6 +35,8 @@ def groups(kernel):
         (lambda p, h: draw(p[0].clamp(max=1 - 1e-9 * len(list(h)))), [0, 0, 0, 3], 4),
         (lambda p, h: draw(p[0]) * 0 if h == [(0, 0)] else draw(p[0]), [0, 0, 2, 0], 4),
         (lambda p, h: draw(p[0] / (1 + len(h)) if p[0] > 0.999 else p[0]), [None] * 4, 4),
+        (lambda p, h: draw(torch.full((9,), 0.1)[: (p[0] > 0.999) * len(h) + 1].sum()), [None] * 4, 4),
+        (lambda p, h: pyro.sample("y", dist.Geometric(0.9 ** (1 + len(h)))), [0, 0, 0, 3], 2),
     ],
 )
 def test_keys(kernel, expected, runs):

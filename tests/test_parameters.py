@@ -5,6 +5,7 @@ import functools
 import pickle
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
+from types import SimpleNamespace
 
 import cloudpickle
 import pyro
@@ -213,3 +214,30 @@ def test_workers_evaluate_the_callers_model_and_policy(worker, dtype):
     finally:
         torch.set_default_dtype(torch.float32)
     assert worker.submit(names_in_store).result() == [] and names_in_store() == names
+
+
+SETTINGS = SimpleNamespace(noise=1.0, bonus=0.0)
+
+
+def set_noise(x, computation):
+    return pyro.sample("y", dist.Normal(x, SETTINGS.noise))
+
+
+def set_utility(x, go):
+    return go * (x + SETTINGS.bonus)
+
+
+@pytest.mark.parametrize(("setting", "aspect"), [("noise", "kernel for computation"), ("bonus", "utility")])
+@pytest.mark.parametrize("role", ["problem", "world"])
+def test_a_worker_that_misses_a_setting_refuses(worker, monkeypatch, role, setting, aspect):
+    looks = [frozenset("abcdef"), frozenset("gh"), object()]  # their reprs differ between processes
+    make = functools.partial(bm.Problem, lambda: pyro.sample("x", dist.Normal(0.0, 1.0)), decisions=[0, 1])
+    models = {"problem": make(lambda x, c: noisy(x, c), looks, utility=lambda x, go: go * x)}
+    models[role] = make(set_noise, looks, utility=set_utility)
+    play = functools.partial(
+        bm.evaluate, policies={"p": bm.policies.Myopic()}, objective=bm.Budget(1), episodes=8, seed=0
+    )
+    assert len(play(**models, executor=worker).episodes) == 8
+    monkeypatch.setattr(SETTINGS, setting, 0.9)
+    with pytest.raises(bm.ModelError, match=f"`{role}` differs from the caller's in its {aspect}"):
+        play(**models, executor=worker)

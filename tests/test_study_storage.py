@@ -15,8 +15,10 @@ from examples import coins, element, flip, normal_arms, unlock
 from study_problems import TESTS, advance, assays, at_random, first, heavy_tailed, python, trials
 
 import bayesmeta as bm
-from bayesmeta.study.fingerprint import difference, fingerprint
+from bayesmeta.program import probes
+from bayesmeta.study.storage import encoded
 
+difference, fingerprint = probes.difference, lambda problem: probes.fingerprint(problem, encoded)
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="forks writers, so as to import torch only once")
 
 STUDIES = [

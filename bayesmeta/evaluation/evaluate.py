@@ -155,7 +155,7 @@ def _played(run: Run, tasks: list[Task], executor: Executor | None) -> Iterator[
     if executor is None:
         yield from ((task, run.play(task)) for task in tasks)
         return
-    futures = {}
+    futures, run.probes = {}, run.probed()
     try:
         for task in tasks:
             futures[executor.submit(Run.play, run, task)] = task

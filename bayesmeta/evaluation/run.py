@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import re
 import threading
 import time
 import uuid
@@ -14,7 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..core.arguments import brief
 from ..core.contexts import plain_torch
+from ..core.errors import ModelError
 from ..core.history import History
 from ..core.objectives import Objective
 from ..core.params import Params, pickled
@@ -26,6 +29,7 @@ from ..inference.belief import Belief, infer
 from ..planning.certificates import check_certifiable
 from ..planning.solver import Solution
 from ..policy import Policy
+from ..program.probes import Fingerprint, difference, fingerprint
 from ..program.promotion import Promotion
 from .custom import Custom
 from .environment import TrueEnvironment
@@ -64,6 +68,7 @@ class Run:
     seed: int
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
     dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+    probes: dict[str, Fingerprint] = field(default_factory=dict)  # the caller's, if the run may travel
 
     def __post_init__(self) -> None:
         self._prepared: dict[Any, Policy] = {}
@@ -73,6 +78,7 @@ class Run:
         mode = partial(Promotion, device=torch.device("cpu")) if wide else Drawing
         self._seeded = {name: Seeded(mode) for name in self.policies}
         self.params: Params | None = None  # the caller's, in another process
+        self._unchecked = bool(self.probes)
         self._truth = lru_cache(2)(self._new_truth)
 
     def __reduce__(self) -> Any:
@@ -81,6 +87,25 @@ class Run:
     @cached_property
     def _pickled(self) -> bytes:
         return pickled(([getattr(self, item.name) for item in fields(self)], Params()))
+
+    def probed(self) -> dict[str, Fingerprint]:
+        """How the models behave in this process."""
+        found = {}
+        for name in ("problem", "world") if self.world else ("problem",):
+            aspects = fingerprint(getattr(self, name), lambda labels: _portable(" ".join(map(brief, labels))))
+            found[name] = {_portable(aspect): notes for aspect, notes in aspects.items()}
+        return found
+
+    def _check_models(self) -> None:
+        """Refuse a model that changed on its way here: a module is imported afresh, and not pickled."""
+        for name, own in self.probed().items() if self._unchecked else ():
+            if aspect := difference(self.probes[name], own):
+                raise ModelError(
+                    f"In a worker, the `{name}` differs from the caller's in its {aspect}. Workers import modules "
+                    "for themselves, and miss what the caller has set in one. Hand such settings to the model in a "
+                    "closure or a functools.partial, or set them in each worker too."
+                )
+        self._unchecked = False
 
     @cached_property
     def belief(self) -> Belief:
@@ -143,6 +168,7 @@ class Run:
 
     def play(self, task: Task) -> Report:
         with plain_torch(), self.params.alone() if self.params else nullcontext():
+            self._check_models()
             return self._played(task)
 
     def _played(self, task: Task) -> Report:
@@ -157,6 +183,10 @@ class Run:
             return environment.run(root, self._policy(task.policy, root), self.max_steps)
 
         return Report(self.belief.plan(self.objective.budget, work), time.process_time() - started)
+
+
+def _portable(text: str) -> str:
+    return re.sub(r"0x[0-9a-fA-F]+", "", text)  # a label's repr may hold its address
 
 
 def _batched(policy: Any) -> bool:

@@ -96,7 +96,11 @@ def _condensed(values: torch.Tensor, counts: torch.Tensor, bins: int) -> tuple[t
 
 
 def _merged(program: Program, groups: list[Observations]) -> list[Observations]:
-    """Steps of a kernel that reads the history, joined where it scores some test outcomes alike."""
+    """Steps of a kernel that reads the history, joined where it scores some test outcomes alike.
+
+    `Fingerprints` would prove that, but has no key for a kernel that branches on the world. A guess is enough here,
+    because the posterior is checked against the full data.
+    """
     worlds = program.prior.reference.take(torch.arange(16, device=program.device))
     merged: dict[object, Observations] = {}
     tests: dict[object, list[list[float]]] = {}

@@ -14,10 +14,10 @@ from torch.overrides import TorchFunctionMode
 from ..core import internals
 from ..core.errors import BayesmetaError, ModelError
 from ..core.internals import tree_flatten, tree_map, tree_unflatten
+from .observers import Witness, package_of
 from .promotion import ESCAPES, Promotion, unwrapped, varies
 from .rows import distinct_rows
 from .sandbox import streams
-from .slowness import Witness, package_of
 
 CHUNK_ELEMENTS = 2**21
 MAX_CHUNK = 16_384

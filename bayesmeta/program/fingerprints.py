@@ -7,25 +7,28 @@ that gets the same answers from the history as an earlier one need not be made a
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from itertools import dropwhile
 from typing import Any
 
+import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
+from torch import distributions as td
 
-from ..core.errors import BayesmetaError
 from ..core.history import History, Label
-from ..core.internals import modes_disabled, tree_map_only
+from ..core.internals import TRANSFORM_CACHES, VALIDATION, modes_disabled, tree_map_only
 from ..core.outcomes import outcome_key
-from .promotion import writes_in_place
+from .observers import Call, Observer, leaves, names
+from .promotion import ALWAYS_COMPARED, widened, writes_in_place
 from .runner import Program
 from .sandbox import sandbox
 from .sites import run
 from .supports import example
 
 # What may be asked of a tensor that depends on the world, without the answer depending on it.
-_SHAPE_QUERIES = frozenset({"__get__", "__len__", "dim", "size", "numel", "is_floating_point", "is_complex"})
-_VARIABLE_SHAPES = frozenset({"nonzero", "argwhere", "masked_select", "unique", "bincount", "repeat_interleave"})
-_PLAIN = (bool, int, float, str, slice, torch.dtype, torch.device, type(None), type(...))
+_SHAPE_QUERIES = names("get len dim size numel is_floating_point is_complex")
+_VARIABLE_SHAPES = names("nonzero argwhere masked_select unique bincount repeat_interleave")
+_PLAIN = (int, float, complex, str, bytes, range, torch.dtype, torch.device, type(None), type(...))
+_CACHES = (*TRANSFORM_CACHES, VALIDATION)
 
 Question = tuple[Any, ...]
 _ANSWERS: dict[str, Callable[..., Hashable]] = {
@@ -70,60 +73,97 @@ class _Watched(History):
         return self.history.outcomes(computation)
 
 
-class Recording(TorchFunctionMode):
-    """Logs the operations on tensors that depend on the world. Others enter the log by their values."""
+class Recording(Observer):
+    """Logs the operations on tensors that depend on the world. Others enter the log by their values.
 
-    def __init__(self) -> None:
+    Attributes:
+        theta: Θ in one world, to be handed to the functions that are run.
+        steered: Whether other worlds may run differently, or the log may have missed something.
+    """
+
+    def __init__(self, program: Program, large: dict[int, Any] | None = None) -> None:
+        """Recordings of one moment may share a dict, in which `large` constants are digested once."""
         super().__init__()
-        self.log: list[Any] = []
-        self.steered = False  # the world's values reached Python, so other worlds may run differently
+        self.steered, self._large = False, large
+        self._log: list[Any] = []
         self._live: dict[int, tuple[int, torch.Tensor]] = {}
+        self.theta = tree_map_only(torch.Tensor, lambda leaf: self._follow(leaf.clone()), program.prior.example)
 
-    def follow(self, tensor: torch.Tensor) -> torch.Tensor:
-        self._live[id(tensor)] = len(self._live), tensor
-        return tensor
+    def run(self, function: Callable[[], Any]) -> None:
+        """Log a run, in which each site takes a stand-in value."""
+        observe = lambda site: self._note([site[key] for key in ("fn", "value", "scale", "mask")])
+        try:
+            with self:
+                self._note(run("", function, self._supply, observe))
+        except ValueError:  # this world may be ruled out, and a real fault is reported where the function is used
+            self._note("raises")
+            self.steered = True
 
-    def _touches(self, value: Any) -> bool:
-        return any(map(self._touches, value)) if isinstance(value, list | tuple) else id(value) in self._live
+    def digest(self) -> bytes:
+        """Equal for equal logs, now and at any later time in this process."""
+        return hashlib.blake2b(repr(self._log).encode(), digest_size=16).digest()
 
-    def described(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            if id(value) in self._live:
-                return "live", self._live[id(value)][0]
-            with modes_disabled():
-                return value.shape, value.dtype, hashlib.blake2b(value.numpy(force=True).tobytes()).digest()
-        if isinstance(value, list | tuple):
-            return [self.described(item) for item in value]
-        if isinstance(value, dict):
-            return {name: self.described(item) for name, item in value.items()}
-        if isinstance(value, torch.distributions.Distribution):
-            return type(value), self.described(vars(value))
-        self.steered |= not isinstance(value, _PLAIN) or "tensor" in repr(value)
-        return value
+    def follows(self, value: Any) -> bool:
+        return id(value) in self._live
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if not self._touches((args, tuple((kwargs or {}).values()))):
-            return result
-        name = getattr(func, "__name__", "")
-        outputs = [t for t in (result if isinstance(result, list | tuple) else [result]) if isinstance(t, torch.Tensor)]
-        if outputs:
-            masked = name == "__getitem__" and "torch.bool" in repr(
-                tree_map_only(torch.Tensor, lambda t: t.dtype, args[1])
-            )
-            self.steered |= (
-                masked
-                or (writes_in_place(func) and id(args[0]) not in self._live)
-                or name in _VARIABLE_SHAPES
-                or (name == "where" and len(args) == 1)
-            )
-            self.log.append((name, getattr(func, "__self__", None), self.described(args), self.described(kwargs)))
-            for tensor in outputs:
-                if id(tensor) not in self._live:
-                    self.follow(tensor)
-        else:
+    def saw(self, call: Call) -> None:
+        func, name, args, kwargs, *_ = call
+        if not call.outputs:
             self.steered |= name not in _SHAPE_QUERIES
-        return result
+            return
+        self.steered |= (
+            (name == "getitem" and any(getattr(part, "dtype", None) is torch.bool for part in leaves(args[1])))
+            or (writes_in_place(func) and not self.follows(args[0]))
+            or name in _VARIABLE_SHAPES
+            or (name == "where" and len(args) == 1)
+        )
+        self._log.append((getattr(func, "__name__", ""), getattr(func, "__self__", None)))
+        self._note((args, kwargs))
+        for tensor in call.outputs:
+            self._follow(tensor)
+
+    def _follow(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._live.setdefault(id(tensor), (len(self._live), tensor))[1]
+
+    def _supply(self, name: str, law: Any) -> torch.Tensor:
+        self._note((name, law))
+        steered, value = self.steered, example(law).clone()
+        self.steered = steered  # by the stand-in's own making
+        return self._follow(value)
+
+    def _note(self, value: Any) -> None:
+        with modes_disabled():
+            self._log.append(self._described(value))
+
+    def _described(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return ("live", self._live[id(value)][0]) if self.follows(value) else self._constant(value)
+        if isinstance(value, np.ndarray | np.generic):
+            return self._described(value.tolist())
+        if isinstance(value, list | tuple):
+            return [self._described(item) for item in value]
+        if isinstance(value, dict):
+            return {name: self._described(item) for name, item in value.items()}
+        if isinstance(value, slice):
+            self.steered |= any(map(self.follows, ends := list(leaves(value))))
+            return slice, self._described(ends)
+        if isinstance(value, td.Distribution | td.Transform):
+            self.steered |= isinstance(value, td.Transform)  # an inverse keeps its forward form among the caches
+            # What a distribution derives on demand comes after all that it was made with.
+            lazy = lambda item: isinstance(getattr(type(value), item[0], None), td.utils.lazy_property)
+            held = dropwhile(lazy, reversed(vars(value).items()))
+            return type(value), self._described({name: part for name, part in held if name not in _CACHES})
+        self.steered |= not isinstance(value, _PLAIN)
+        return value if isinstance(value, _PLAIN) else type(value)
+
+    def _constant(self, tensor: torch.Tensor) -> Any:
+        known = {} if self._large is None or tensor.numel() <= ALWAYS_COMPARED else self._large
+        if id(tensor) not in known:
+            dense = tensor.detach().to_dense()
+            dense = widened(dense) if dense.is_floating_point() else dense
+            digest = hashlib.blake2b(dense.numpy(force=True).tobytes()).digest()
+            known[id(tensor)] = tensor, (dense.shape, dense.dtype, digest)
+        return known[id(tensor)][1]
 
 
 class Fingerprints:
@@ -153,24 +193,11 @@ class Fingerprints:
 
     def _traced(self, computation: Label, history: History) -> Hashable | None:
         self.runs += 1
-        recording, watched = Recording(), _Watched(history)
-        theta = tree_map_only(torch.Tensor, lambda leaf: recording.follow(leaf.clone()), self.program.prior.example)
-
-        def supply(name: str, law: Any) -> torch.Tensor:
-            recording.log.append(recording.described(law))
-            steered, value = recording.steered, example(law).clone()
-            recording.steered = steered
-            return recording.follow(value)
-
-        try:
-            with recording:
-                outcome = run("", lambda: self.program.problem.run_kernel(theta, computation, watched), supply)
-        except BayesmetaError:  # this world may be ruled out; a real fault shows when the kernel is tabulated
-            return None
-        text = repr((computation, recording.log, recording.described(outcome)))
+        recording, watched = Recording(self.program), _Watched(history)
+        recording.run(lambda: self.program.problem.run_kernel(recording.theta, computation, watched))
         if recording.steered:
             return None
-        key = hashlib.blake2b(text.encode(), digest_size=16).digest()
+        key = computation, recording.digest()
         if not watched.read_whole:
             questions = tuple(watched.questions)
             self._known[computation].setdefault(questions, {})[_answers(history, questions)] = key

@@ -13,7 +13,7 @@ from ..core.problem import Problem
 from ..core.rehearsal import Rehearsal
 from .batching import Guarded, Mapper
 from .changes.generators import no_own_draws
-from .margins import MAX_MARGINS, Margins
+from .observers import MAX_MARGINS, Margins
 from .prior import Prior
 from .rows import columns, distinct_rows, rounded
 from .sandbox import sandbox

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
-from ..core.internals import modes_disabled, tree_leaves, tree_map, view_base
+from ..core.internals import modes_disabled, tree_map, view_base
 from .distributions import shape_of
+from .observers import CASTS, Call, Observer, leaves, names
 from .promotion import ESCAPES, varies, writes_in_place
 from .sites import Supply
 from .supports import bounds, example, is_discrete, is_finite
@@ -17,15 +17,12 @@ from .supports import bounds, example, is_discrete, is_finite
 COMPUTED = -1  # in place of an element's number: this value is not simply a copy of a draw
 
 _Tensor: Any = torch.Tensor
-_MOVES = frozenset(
-    {"stack", "cat", "concat", "hstack", "reshape", "view", "flatten", "squeeze", "unsqueeze", "expand"}
-    | {"t", "transpose", "permute", "flip", "unbind", "select", "__getitem__", "atleast_1d"}
+_MOVES = names(
+    """stack cat concat hstack reshape view flatten squeeze unsqueeze expand t transpose permute flip unbind select
+    getitem atleast_1d"""
 )
-_CASTS = frozenset(
-    {"clone", "detach", "contiguous", "cpu", "to", "type", "float", "double", "long", "int", "bool"}
-    | {"tensor", "as_tensor"}
-)
-_SHAPE_ONLY = frozenset({"zeros_like", "ones_like", "empty_like", "full_like", "new_zeros", "new_ones"})
+_CASTS = CASTS | names("bool tensor")
+_SHAPE_ONLY = names("zeros_like ones_like empty_like full_like new_zeros new_ones")
 _TO_NUMBER = frozenset({_Tensor.item, _Tensor.__float__, _Tensor.__int__})
 
 
@@ -38,7 +35,7 @@ class Origin:
     elements: torch.Tensor | None = None
 
 
-class Lineage(TorchFunctionMode):
+class Lineage(Observer):
     """Follows draws through a run.
 
     Attributes:
@@ -77,11 +74,14 @@ class Lineage(TorchFunctionMode):
         self._paused = False
         return value
 
+    def follows(self, value: Any) -> bool:
+        return not self._paused and bool(self._sites(value))
+
     def _sites(self, values: Any) -> frozenset[str]:
-        leaves = tree_leaves(values)
+        found = list(leaves(values))
         with modes_disabled():
-            leaves += [view_base(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
-        return frozenset().union(*(self._origins[id(v)].sites for v in leaves if id(v) in self._origins))
+            found += [view_base(leaf) for leaf in found if isinstance(leaf, torch.Tensor)]
+        return frozenset().union(*(self._origins[id(v)].sites for v in found if id(v) in self._origins))
 
     def _elements(self, value: Any) -> torch.Tensor:
         origin = self._origins.get(id(value))
@@ -98,23 +98,22 @@ class Lineage(TorchFunctionMode):
             return all(is_discrete(law) and isinstance(bounds(law)[1], int) and bounds(law)[1] == 1 for law in laws)
         return all(map(is_discrete, laws))
 
-    def _moved(self, func: Any, args: Any, kwargs: Any, result: Any, sites: frozenset[str]) -> Any:
-        """The element numbers of `result`, if `func` only copied or rearranged its first argument."""
-        name, rest = getattr(func, "__name__", ""), tree_leaves((args[1:], kwargs))
+    def _moved(self, call: Call, sites: frozenset[str]) -> Any:
+        """The element numbers of the result, if the call only copied or rearranged its first argument."""
+        args, rest = call.args, list(leaves((call.args[1:], *call.kwargs.values())))
         if not args or self._sites(rest) or any(map(varies, rest)):
             return None
-        if name in _MOVES:
-            return func(tree_map(self._elements, args[0]), *args[1:], **kwargs)
-        if name in _CASTS and self._lossless(result, sites):
-            pieces = [self._elements(leaf).flatten() for leaf in tree_leaves(args[0])]
-            return torch.cat(pieces).reshape(result.shape)
+        if call.name in _MOVES:
+            return call.func(tree_map(self._elements, args[0]), *args[1:], **call.kwargs)
+        if call.name in _CASTS and self._lossless(call.result, sites):
+            return torch.cat([self._elements(leaf).flatten() for leaf in leaves(args[0])]).reshape(call.result.shape)
         return None
 
     def _written(self, func: Any, args: Any, sites: frozenset[str]) -> None:
         target, elements = args[0], None
         base = target if view_base(target) is None else view_base(target)
         if func is _Tensor.__setitem__ and base is target and not self._sites(args[1]):
-            movable = not any(map(varies, tree_leaves(args[1]))) and self._lossless(target, sites)
+            movable = not any(map(varies, leaves(args[1]))) and self._lossless(target, sites)
             if movable and isinstance(args[2], torch.Tensor | float | int):
                 elements = self._elements(target).clone()
                 elements[args[1]] = self._elements(args[2])
@@ -123,29 +122,24 @@ class Lineage(TorchFunctionMode):
                 self._origins[key] = Origin(origin.value, origin.sites | sites)
         self._origins[id(base)] = Origin(base, sites, elements)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        sites = frozenset() if self._paused else self._sites((args, kwargs))
-        if not sites or getattr(func, "__name__", "") in _SHAPE_ONLY:
-            return result
-        if func in ESCAPES:
+    def saw(self, call: Call) -> None:
+        if call.name in _SHAPE_ONLY:
+            return
+        sites, result = self._sites(call.inputs), call.result
+        if call.func in ESCAPES:
             self.escaped |= sites
             # Small ints are shared objects, so only a fresh number can be known again by its id.
             fresh = isinstance(result, float) or (type(result) is int and not -5 <= result <= 256)
-            if func in _TO_NUMBER and fresh and self._lossless(result, sites):
-                self._origins[id(result)] = Origin(result, sites, self._elements(args[0]).reshape(()))
-        elif writes_in_place(func):
-            self._written(func, args, sites)
-        else:
-            outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
-            moved = self._moved(func, args, kwargs, result, sites) if outputs else None
-            copies = [None] * len(outputs) if moved is None else tree_leaves(moved)
-            inputs = tree_leaves(args)
+            if call.func in _TO_NUMBER and fresh and self._lossless(result, sites):
+                self._origins[id(result)] = Origin(result, sites, self._elements(call.args[0]).reshape(()))
+        elif writes_in_place(call.func):
+            self._written(call.func, call.args, sites)
+        elif outputs := call.outputs:
+            moved = self._moved(call, sites)
+            copies = [None] * len(outputs) if moved is None else leaves(moved)
             for output, elements in zip(outputs, copies, strict=True):
-                if not any(output is given for given in inputs):
+                if not any(output is given for given in leaves(call.args)):
                     self._origins[id(output)] = Origin(output, sites, elements)
-        return result
 
     def columns(self, outcome: list[Origin]) -> dict[str, torch.Tensor]:
         """For each site that is returned whole, where in the flat outcome its elements stand."""

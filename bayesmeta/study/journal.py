@@ -17,9 +17,9 @@ from ..core.problem import Problem
 from ..inference.analysis import Analysis, ModelChanged
 from ..inference.belief import Belief, infer
 from ..planning.certificates import check_certifiable
-from .fingerprint import Fingerprint, difference, fingerprint
+from ..program.probes import Fingerprint, difference, fingerprint
 from .ledger import Event, Ledger
-from .storage import Storage
+from .storage import Storage, encoded
 
 INFERENCE_OPTIONS = ("method", "particles", "seed", "device")
 MAX_PLACES_TRIED = 16
@@ -64,7 +64,7 @@ class Journal:
                 self.ledger.apply(event, past[: event.step + 1])
             return
         events = [] if header else self._beginning(objective, past)
-        own = {"objective": _described(objective), "problem": fingerprint(problem), "seed": self.seed}
+        own = {"objective": _described(objective), "problem": fingerprint(problem, encoded), "seed": self.seed}
         while header is None:
             self.storage.create(own, events)
             header = self.storage.header()
@@ -148,7 +148,7 @@ class Journal:
     def _current(self) -> Analysis:
         analysis = Analysis.of(self.problem, self.inference.get("device"))
         if analysis is not self.analysis:
-            if self._fingerprint and (aspect := difference(self._fingerprint, fingerprint(self.problem))):
+            if self._fingerprint and (aspect := difference(self._fingerprint, fingerprint(self.problem, encoded))):
                 raise ModelError(
                     f"The model has changed in its {aspect}, so it is not the one that this study's file is for. "
                     "tell() still records results. Undo the change, or start a study at another path with "

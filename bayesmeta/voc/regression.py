@@ -2,6 +2,7 @@
 
 import torch
 
+from ..core.optimiser import descent
 from ..core.seeds import generator
 from ..inference.cells import standardised
 
@@ -92,15 +93,12 @@ def _network(
                 )
             return values
 
-        # Adam, written out because importing torch.optim takes longer than this whole fit.
-        moments = [(torch.zeros_like(layer.requires_grad_()), torch.zeros_like(layer)) for layer in layers]
+        descend = descent([layer.requires_grad_() for layer in layers], 0.98)
         both = torch.arange(2, device=device)[:, None]
         for step in range(STEPS):
             rows = torch.randint(half, (2, BATCH), generator=stream, device=device) + half * both
             loss = (predict(shown[both, rows]) - wanted[both, rows]).square().mean()
-            rate = 0.012 * min((step + 1) / 50, 1 - step / STEPS)
-            for layer, slope, (mean, square) in zip(layers, torch.autograd.grad(loss, layers), moments, strict=True):
-                layer.data.addcdiv_(mean.lerp_(slope, 0.1), square.lerp_(slope**2, 0.02).sqrt() + 1e-10, value=-rate)
+            descend(loss, 0.012 * min((step + 1) / 50, 1 - step / STEPS))
     with torch.no_grad():
         learned = torch.cat([predict(some) for some in shown.split(ROWS, 1)], 1).double() * scale
     held_out = weights[:, None] * ((torch.arange(size, device=device) < half) == both.bool())[..., None]

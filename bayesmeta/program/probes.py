@@ -1,7 +1,7 @@
 """Tells whether two problems are the same, by what their functions do at fixed values of every site.
 
 No random stream or source text is involved, so a problem matches itself when it is rebuilt, reworded or run
-on another torch. The probes are part of the storage format: changing them needs a new format version.
+on another torch or machine. The probes are part of a study's storage format: changing them needs a new format.
 """
 
 import hashlib
@@ -21,11 +21,10 @@ from ..core.history import History, Label
 from ..core.internals import tree_leaves, tree_map
 from ..core.losses import TargetLoss
 from ..core.problem import Problem
-from ..program.distributions import core, dtype_of, element_support, expanded_core, log_density, shape_of
-from ..program.sandbox import sandbox
-from ..program.sites import as_tensors, run
-from ..program.supports import bijection, bounds, example, is_discrete
-from .storage import encoded
+from .distributions import core, dtype_of, element_support, expanded_core, log_density, shape_of
+from .sandbox import sandbox
+from .sites import as_tensors, run
+from .supports import bijection, bounds, example, is_discrete
 
 # About this many runs of the user's functions are spread over the probe worlds.
 RUNS = 256
@@ -40,10 +39,13 @@ TOLERANCE = 1e-5
 Fingerprint = dict[str, dict[str, Any]]  # for each aspect, a digest of its `text`, and its `numbers`
 
 
-def fingerprint(problem: Problem) -> Fingerprint:
-    """What the problem's functions answered, by the aspect that a difference would be blamed on."""
+def fingerprint(problem: Problem, spell: Callable[[Sequence[Label]], str]) -> Fingerprint:
+    """What the problem's functions answered, by the aspect that a difference would be blamed on.
+
+    `spell` gives the text for a list of labels.
+    """
     problem.rehearse()
-    probe = _Probe(problem)
+    probe = _Probe(problem, spell)
     labels = len(problem.available(History())) + len(problem.decisions_at(History()))
     with sandbox(0, torch.device("cpu")):
         for world in range(max(2, min(MAX_WORLDS, RUNS // max(1, labels)))):
@@ -83,8 +85,8 @@ def _spread(labels: Sequence[Label], most: int) -> Sequence[Label]:
 
 
 class _Probe:
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+    def __init__(self, problem: Problem, spell: Callable[[Sequence[Label]], str]) -> None:
+        self.problem, self.spell = problem, spell
         self.notes: dict[str, tuple[list[str], list[float]]] = {}
         self._world = self._drawn = 0
 
@@ -139,7 +141,7 @@ class _Probe:
         if isinstance(available, Exception):
             return ()
         if costs:
-            self._note("computations", encoded(available), f"repeat={problem.repeat}")
+            self._note("computations", self.spell(available), f"repeat={problem.repeat}")
             self._call("costs", lambda: self._note("costs", [problem.cost_of(c, history) for c in available]))
         if (certificate := problem.certificate) is not None:
             proof = lambda: json.dumps(certificate(history), default=lambda value: value.tolist())
@@ -171,7 +173,7 @@ class _Probe:
         decisions = self._call("decisions", lambda: problem.decisions_at(history))
         if isinstance(decisions, Exception):
             return None
-        self._note("decisions", encoded(decisions))
+        self._note("decisions", self.spell(decisions))
         if problem.utilities:
             return note(problem.utilities)
         for decision in _spread(decisions, most):
