@@ -120,7 +120,7 @@ class Tables:
         self.logarithmic = stakes.logarithmic
         self.columns = {decision: column for column, decision in enumerate(stakes.labels)}
         self._set_stakes(stakes.table)
-        self._recipes: list[tuple[Label, History]] = []
+        self.recipes: list[tuple[Label, History]] = []
         self._numbers: dict[Any, int] = {}
         capacity = max(16, TABLE_CACHE_BYTES // (len(self.weights) * STAND_IN_OUTCOMES * 16))
         self.likelihood = lru_cache(capacity if program.problem.kernel_reads_history else None)(self._likelihood)
@@ -159,12 +159,12 @@ class Tables:
             content = b"".join(part.cpu().numpy().tobytes() for part in (table.outcomes, table.probs))
             key = (computation, table.layout, hashlib.blake2b(content, digest_size=16).digest())
         if key not in self._numbers:
-            self._numbers[key] = len(self._recipes)
-            self._recipes.append((computation, history))
+            self._numbers[key] = len(self.recipes)
+            self.recipes.append((computation, history))
         return self._numbers[key]
 
     def _likelihood(self, option: int) -> LikelihoodTable:
-        return LikelihoodTable(self._tabulate(*self._recipes[option]), self.weights)
+        return LikelihoodTable(self._tabulate(*self.recipes[option]), self.weights)
 
     def joined(self, field: str, options: tuple[int, ...], staked: bool) -> tuple[Tensor, Tensor]:
         """A field of several options side by side, and each one's columns `[M, W]` in that.
