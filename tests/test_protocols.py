@@ -2,6 +2,7 @@
 
 import ast
 import math
+import pickle
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -133,3 +134,18 @@ def kinds_asked_for():
 def test_no_caller_asks_for_a_concrete_kind():
     # The closed form alone asks: whether it applies to a posterior, and which of its own parts are blocks.
     assert {found for found in kinds_asked_for() if found[0] not in ("product.py", "regret.py", "symmetry.py")} == set()
+
+
+def test_an_error_carries_the_step_that_it_blames():
+    with pytest.raises(bm.HistoryError) as caught:
+        bm.infer(ARMS, [(0, 1), (1, 0), (0, 7)])
+    error = pickle.loads(pickle.dumps(caught.value))  # as from a worker
+    assert error.step == 2 and str(error) == f"Step 2{error.detail}"
+
+
+@pytest.mark.parametrize(
+    "target, tracked", [(lambda p: p[0] > 0.5, True), (lambda p: p[0], False), (lambda p: (p[0] - 0.99).relu(), False)]
+)
+def test_information_gain_asks_whether_its_target_is_discrete(target, tracked):
+    prepare = lambda root: bm.policies.InformationGain(target).prepared(root, bm.Budget(1), 0)
+    assert (bm.infer(ARMS).plan(1, prepare)._guessing is not None) == tracked

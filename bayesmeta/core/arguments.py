@@ -3,7 +3,7 @@
 import math
 import numbers
 import reprlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from .errors import ArgumentError, LimitError
@@ -57,3 +57,11 @@ def instance(name: str, value: Any, kind: type) -> None:
     """Refuse a `value` that is not a `kind`."""
     if not isinstance(value, kind):
         raise ArgumentError(f"{name} must be a bayesmeta {kind.__name__}, not {brief(value)}.")
+
+
+def inference_options(options: Any) -> dict[str, Any]:
+    """The options of `infer` that an `inference=` argument sets."""
+    known = ("method", "particles", "seed", "device")
+    if not isinstance(options, Mapping | None) or set(options or ()) - set(known):
+        raise ArgumentError(f"inference must be a dict with keys among {known}, not {brief(options)}.")
+    return {name: value for name, value in (options or {}).items() if value is not None}

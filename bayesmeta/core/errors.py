@@ -16,6 +16,17 @@ class ModelError(BayesmetaError):
 class HistoryError(BayesmetaError):
     """A step names an unavailable computation, or an outcome that the model rules out."""
 
+    step: int | None = None  # the position of the step at fault, if one is known
+    detail = ""  # what the message says after that step's number
+
+    @classmethod
+    def at(cls, step: int, computation: object, why: object) -> "HistoryError":
+        """The error that blames one step, which a caller who numbers steps otherwise can reword."""
+        detail = f" (computation {computation!r}): {why}"
+        error = cls(f"Step {step}{detail}")
+        error.step, error.detail = step, detail
+        return error
+
 
 class InferenceError(BayesmetaError):
     """The requested method doesn't apply, or its diagnostics could not be made to pass."""

@@ -1,7 +1,6 @@
 """The transcript: which computations ran, in order, and what they showed."""
 
 import itertools
-import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias, overload
@@ -38,13 +37,7 @@ def naming_step(step: int, computation: Label) -> Iterator[None]:
     try:
         yield
     except HistoryError as error:
-        raise HistoryError(f"Step {step} (computation {computation!r}): {error}") from None
-
-
-def named_step(error: HistoryError) -> tuple[int, str] | None:
-    """The number of the step that `error` starts by naming, and the rest of its message."""
-    found = re.fullmatch(r"Step (\d+)( .*)", str(error), re.DOTALL)
-    return None if found is None else (int(found[1]), found[2])
+        raise HistoryError.at(step, computation, error) from None
 
 
 class History(Sequence[Step]):

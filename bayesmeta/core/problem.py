@@ -10,7 +10,7 @@ from typing import Any
 from .arguments import brief, positive
 from .errors import ArgumentError, BayesmetaError, HistoryError, LimitError, ModelError
 from .handlers import without_sites
-from .history import History, Label, label, naming_step
+from .history import History, Label, label
 from .losses import TargetLoss
 from .params import Params, WithParams
 from .rehearsal import Rehearsal
@@ -138,8 +138,7 @@ class Problem:
             offered = self._fixed if self._fixed is not None else self.available(history[:step])
             if computation in ran or computation not in offered:
                 why = "it has already run, and repeat=False" if computation in ran else "it is not available"
-                with naming_step(step, computation):
-                    raise HistoryError(f"{why}. Available: {brief(self.available(history[:step]))}.")
+                raise HistoryError.at(step, computation, f"{why}. Available: {brief(self.available(history[:step]))}.")
             if not self.repeat:
                 ran.add(computation)
 

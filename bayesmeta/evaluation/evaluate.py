@@ -79,7 +79,7 @@ def evaluate(
     arguments.instance("problem", problem, Problem)
     check_objective(objective)
     _check_policies(policies)
-    options = _inference_options(inference, device)
+    options = arguments.inference_options(inference) | ({} if device is None else {"device": device})
     if world is not None:
         arguments.instance("world", world, Problem)
         if isinstance(world.loss, LogLoss) != isinstance(problem.loss, LogLoss):
@@ -134,13 +134,6 @@ def _as_executor(executor: Any) -> Executor:
             f"executor must be a concurrent.futures.Executor or a Dask Client, not {arguments.brief(executor)}."
         )
     return executor
-
-
-def _inference_options(inference: Any, device: Any) -> dict[str, Any]:
-    known = ("method", "particles", "seed", "device")
-    if inference is not None and (not isinstance(inference, Mapping) or not set(inference) <= set(known)):
-        raise ArgumentError(f"inference must be a dict with keys among {known}, not {arguments.brief(inference)}.")
-    return dict(inference or {}) | ({} if device is None else {"device": device})
 
 
 def _check_solution(solution: Solution, run: Run) -> None:

@@ -48,7 +48,5 @@ def impossible(history: History, step: int, qualification: str = "") -> HistoryE
     """The error for a step whose outcome no world explains."""
     computation, outcome = history[step]
     given = "the model and the other steps" if len(history) > 1 else "the model"
-    return HistoryError(
-        f"Step {step} (computation {computation!r}): the outcome {brief(outcome)} is impossible"
-        f"{qualification} given {given}. Correct the outcome, or let the kernel allow it."
-    )
+    why = f"the outcome {brief(outcome)} is impossible{qualification} given {given}."
+    return HistoryError.at(step, computation, f"{why} Correct the outcome, or let the kernel allow it.")

@@ -69,4 +69,4 @@ def sampled_risk(sampling: Sampling, regret: bool) -> Estimate:
         leads = Leads(population, UtilityTable.of(program, population.worlds, history), sampling.leader)
         return {None: leads.regret() if regret else leads.loss()}
 
-    return sampling.refined(measure, [None], len(program.problem.decisions_at(history)) or 8)[None].estimate
+    return sampling.refined(measure, [None], sampling.decisions)[None].estimate

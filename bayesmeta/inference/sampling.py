@@ -55,6 +55,14 @@ class Sampling:
     bounded: bool = True
     leader: int | None = None
 
+    @property
+    def decisions(self) -> int:
+        """How many are open, or a guess at the number of a target's classes."""
+        return len(self.program.problem.decisions_at(self.history)) or 8
+
+    def costs(self, computations: Sequence[Hashable]) -> dict[Hashable, float]:
+        return {computation: self.program.problem.cost_of(computation, self.history) for computation in computations}
+
     def refined(self, measure: Measure, keys: Sequence[Hashable], width: float) -> Results:
         """`measure` on the worlds at hand, and again on as many as the leading values need.
 

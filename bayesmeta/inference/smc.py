@@ -93,7 +93,7 @@ def _updated(particles: int | None, earlier: ParticlePosterior, history: History
     ).conditioned(history, seed)
 
 
-def _bridged(earlier: ParticlePosterior, particles: int | None, history: History, seed: int) -> Posterior:
+def _bridged(earlier: ParticlePosterior, particles: int | None, history: History, seed: int) -> ParticlePosterior:
     """Anneal from an earlier posterior, or from the prior if the coordinates have changed or that fails."""
     old, cloud = earlier.target, earlier.cloud
     target = Target(old.program, history, len(old.history), old.bins)
@@ -106,7 +106,7 @@ def _bridged(earlier: ParticlePosterior, particles: int | None, history: History
                 wanted_size(len(cloud)), earlier.diagnostics["ess"]
             ) and _summary_holds(posterior):
                 return posterior
-    return fit_smc(old.program, history, particles, seed)
+    return tempered(old.program, history, particles, seed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,7 +136,7 @@ class Reweighted:
         return self.earlier.affordable
 
     @cached_property
-    def _moved(self) -> Posterior:
+    def _moved(self) -> ParticlePosterior:
         return _bridged(self.earlier, self.particles, self.history, self.seed)
 
     def conditioned(self, history: History, seed: int) -> Posterior:
@@ -160,7 +160,7 @@ class Reweighted:
             cloud = self.earlier.cloud
             if size is None:
                 return resampled(cloud, self._weights, self.seed)
-            return self._moved.drawn(size, seed)  # type: ignore[attr-defined]
+            return self._moved.drawn(size, seed)
 
         old = self.earlier.target
         return densities_of(Target(old.program, self.history, bins=old.bins), draw)

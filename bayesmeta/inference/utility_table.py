@@ -1,6 +1,8 @@
 """What each decision is worth in each world."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -39,6 +41,16 @@ class UtilityTable:
         table = one_hot(classes, len(labels))
         logarithmic = isinstance(loss, LogLoss)
         return cls(tuple(labels), table if logarithmic else table.sub_(1), logarithmic)
+
+    @cached_property
+    def columns(self) -> dict[Label, int]:
+        return {label: column for column, label in enumerate(self.labels)}
+
+    def including(self, program: Program, worlds: Worlds, decisions: Sequence[Label]) -> "UtilityTable":
+        """This table, with a column for each of `decisions` that a history has newly opened."""
+        if not (new := [decision for decision in decisions if decision not in self.columns]):
+            return self
+        return UtilityTable((*self.labels, *new), torch.cat([self.table, program.utilities(worlds, new)], 1))
 
 
 def one_hot(classes: torch.Tensor, count: int) -> torch.Tensor:

@@ -3,14 +3,13 @@
 import copy
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..core import arguments, seeds
-from ..core.errors import ArgumentError, BayesmetaError
+from ..core.errors import ArgumentError
 from ..core.losses import LogLoss
 from ..core.objectives import Objective
 from ..core.problem import Problem
@@ -19,7 +18,9 @@ from ..inference.batched.base import padded, required
 from ..inference.batched.likelihoods import Tabulated
 from ..inference.batched.state import State
 from ..inference.belief import Belief, infer
+from ..inference.utility_table import MAX_ENTRIES
 from ..policy import Policy
+from ..program.rows import columns, distinct_rows, rounded
 from ..voc.perfect import information_gain
 from .arms import check_ends
 from .myopic import while_paying
@@ -99,11 +100,10 @@ class InformationGain(Policy):
         policy._belief = infer(problem, history, seed=seed)
         if root.mdp.static:  # then both problems number their computations alike
             # Information about a discrete target is myopic VOC under its log loss, which comes in batches.
-            guessing = Problem(
-                problem.prior, problem.observe, problem.computations, loss=LogLoss(self.target), repeat=problem.repeat
-            )
-            with suppress(BayesmetaError):
-                policy._guessing = infer(guessing, history, seed=seed).plan(1.0, lambda own: own)
+            loss = LogLoss(self.target)
+            guessing = Problem(problem.prior, problem.observe, problem.computations, loss=loss, repeat=problem.repeat)
+            if _has_few_classes(self.target, belief := infer(guessing, history, seed=seed), seed):
+                policy._guessing = belief.plan(1.0, lambda own: own)
         return policy
 
     def _alone(self, root: State, objective: Objective, seed: int) -> Policy:
@@ -133,9 +133,8 @@ class InformationGain(Policy):
         if (kept := self._tracked[ids]).any():
             guesses = self._guesses(ids[kept])
             self._tracked[ids[kept]] = guesses.admits(labels[kept], outcomes[kept])
-            self._weights[ids[kept]] = required(
-                guesses.updated(labels[kept], outcomes[kept]).beliefs, Tabulated
-            ).weights
+            after = guesses.updated(labels[kept], outcomes[kept])
+            self._weights[ids[kept]] = required(after.beliefs, Tabulated).weights
 
     def _about_target(self, state: State, seed: int) -> Tensor:
         assert self._belief is not None and state.nodes is not None
@@ -158,3 +157,10 @@ class InformationGain(Policy):
         gains = gains.clamp_max(1e200)  # revealing a continuous quantity tells infinitely much
         slots = pick(state, gains / state.actions.costs if self.per_cost else gains, must_pay=False)
         return while_paying(state, objective, slots)
+
+
+def _has_few_classes(target: Callable[[Any], Any], belief: Belief, seed: int) -> bool:
+    """Whether a target is discrete, with a table well within the limit."""
+    program, worlds = belief.program, belief.posterior.population(None, seed).worlds
+    classes = len(distinct_rows(rounded(columns(program.apply(target, worlds))))[0])
+    return 2 * classes * len(worlds) <= MAX_ENTRIES and not program.continuous(target, worlds)

@@ -108,7 +108,7 @@ class Functions:
             raise ModelError("The target is NaN in some worlds.")
         return result
 
-    def _continuous(self, function: Callable[[Any], Any], worlds: Worlds) -> bool:
+    def continuous(self, function: Callable[[Any], Any], worlds: Worlds) -> bool:
         """Whether some number in `function(theta)` varies continuously with the world."""
         if self.prior.discrete:
             return False
@@ -121,7 +121,7 @@ class Functions:
         """The distinct values of a discrete `function(theta)`, sorted, and each world's position in them."""
         result = self.apply(function, worlds)
         values = columns(result)
-        if (values % 1 != 0).any() and self._continuous(function, worlds):
+        if (values % 1 != 0).any() and self.continuous(function, worlds):
             raise ModelError(
                 "The target is continuous, but this loss needs a discrete one. Bin it, as in `theta > 0` or "
                 "`torch.bucketize(theta, edges)`."

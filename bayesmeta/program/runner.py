@@ -34,7 +34,7 @@ _EMPTY = History()
 class Program:
     """A problem's prior, kernels and stakes over many worlds at once, in float64 on one device.
 
-    Thread-safe. `utilities`, `tried`, `margins`, `apply` and `target_classes` are those of `Functions`.
+    Thread-safe. `utilities`, `tried`, `margins`, `apply`, `continuous` and `target_classes` are those of `Functions`.
     """
 
     def __init__(self, problem: Problem, device: torch.device | str = "cpu") -> None:
@@ -42,7 +42,7 @@ class Program:
         self.mapper, rehearsal = Mapper(), problem.rehearse()
         self.prior = Prior(problem, self.device, self.mapper)
         functions = Functions(problem, self.prior, self.mapper, rehearsal)
-        self.utilities, self.apply = functions.utilities, functions.apply
+        self.utilities, self.apply, self.continuous = functions.utilities, functions.apply, functions.continuous
         self.target_classes, self.tried, self.margins = functions.target_classes, functions.tried, functions.margins
         self._kernels: OrderedDict[Hashable, Kernel] = OrderedDict()
         self._checked: set[Hashable] = set()

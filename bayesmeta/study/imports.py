@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from ..core import arguments
 from ..core.errors import HistoryError, InferenceError
-from ..core.history import History, Label, named_step
+from ..core.history import History, Label
 from ..core.outcomes import Layout
 from ..core.problem import Problem
 from ..inference.analysis import Analysis
@@ -26,7 +26,7 @@ class TableModel:
             with suppress(InferenceError):  # no row is at fault, and another method may succeed
                 infer(self._problem, history, seed=0)
         except HistoryError as error:
-            if (found := named_step(error)) is None:
+            if error.step is None:
                 raise
-            return found
+            return error.step, error.detail
         return None

@@ -8,10 +8,10 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
-from ..core import seeds
+from ..core import arguments, seeds
 from ..core.arguments import brief
-from ..core.errors import ArgumentError, BayesmetaError, HistoryError, ModelError
-from ..core.history import History, Label, named_step
+from ..core.errors import BayesmetaError, HistoryError, ModelError
+from ..core.history import History, Label
 from ..core.objectives import Objective
 from ..core.problem import Problem
 from ..inference.analysis import Analysis, ModelChanged
@@ -21,7 +21,6 @@ from ..program.probes import Fingerprint, difference, fingerprint
 from .ledger import Event, Ledger
 from .storage import Storage, encoded
 
-INFERENCE_OPTIONS = ("method", "particles", "seed", "device")
 MAX_PLACES_TRIED = 16
 
 Result = TypeVar("Result")
@@ -43,10 +42,7 @@ class Journal:
         seed: int | None,
         inference: Mapping[str, Any] | None,
     ) -> None:
-        if not isinstance(inference, Mapping | None) or set(inference or ()) - set(INFERENCE_OPTIONS):
-            raise ArgumentError(f"inference is a dict with keys among {INFERENCE_OPTIONS}, not {brief(inference)}.")
-        self.problem = problem
-        self.inference = {name: value for name, value in (inference or {}).items() if value is not None}
+        self.problem, self.inference = problem, arguments.inference_options(inference)
         self.storage = None if path is None else Storage(path)
         self.lock = threading.RLock()
         self._known_labels: tuple[Any, dict[Label, Label]] = None, {}
@@ -192,10 +188,8 @@ class Journal:
         ran = not self.problem.repeat and computation in self.ledger.told
         if ran or computation not in labels:
             why = "has already run, and repeat=False" if ran else "is not available"
-            raise HistoryError(
-                f"Step {len(self.ledger.records)} (computation {computation!r}): it {why}. Available: "
-                f"{brief(self.problem.available(history))}."
-            )
+            others = brief(self.problem.available(history))
+            raise HistoryError.at(len(self.ledger.records), computation, f"it {why}. Available: {others}.")
         return labels[computation]
 
     def _admitted(self, event: Event) -> tuple[Event, Belief | None]:
@@ -258,13 +252,13 @@ class Journal:
         try:
             yield
         except HistoryError as error:
-            if (found := named_step(error)) is None or event.place is None:
+            if error.step is None or event.place is None:
                 raise
             order = self.ledger.order
             steps = [*order[: event.place], event.step, *order[event.place + (event.kind == "correct") :]]
-            blamed = steps[found[0]]
+            blamed = steps[error.step]
             clash = "" if blamed == event.step else f"The result for step {event.step} conflicts with another. "
-            raise HistoryError(f"{clash}Step {blamed}{found[1]} Nothing was recorded.") from None
+            raise HistoryError(f"{clash}Step {blamed}{error.detail} Nothing was recorded.") from None
 
 
 def _now() -> str:

@@ -23,7 +23,7 @@ from . import neighbours
 from .identifiers import refuse_identifiers
 from .nested import nested_information
 from .payoffs import WORLDS_PER_CELL, Payoffs, by_quadrature
-from .sampled import DEEP_FITS, NODES, costlier, costs_of, shows_nothing, table_for_values, value_of_outcome
+from .sampled import DEEP_FITS, NODES, costlier, shows_nothing, table_for_values, value_of_outcome
 
 
 def sampled_information(
@@ -36,7 +36,7 @@ def sampled_information(
         return {computation: gauge.gain(computation, derive(seed, number)) for number, computation in enumerate(some)}
 
     found = sampling.refined(measure, computations, NODES)
-    return chosen_fairly(found, costs_of(sampling.program, computations, sampling.history))
+    return chosen_fairly(found, sampling.costs(computations))
 
 
 class _Gauge:

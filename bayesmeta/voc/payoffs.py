@@ -29,9 +29,8 @@ class Payoffs(Leads):
 
     def __init__(self, sampling: Sampling, population: Population, stakes: UtilityTable | None = None) -> None:
         self.sampling, self.program, self.history = sampling, sampling.program, sampling.history
-        stakes = stakes or UtilityTable.of(self.program, population.worlds, self.history)
-        super().__init__(population, stakes, sampling.leader)
-        self._columns = dict(zip(stakes.labels, stakes.table.unbind(1), strict=True))
+        self._stakes = stakes or UtilityTable.of(self.program, population.worlds, self.history)
+        super().__init__(population, self._stakes, sampling.leader)
         if not self.logarithmic and self.table.any():
             # An outcome matters as much as the stakes of the worlds that give it, however rare they are.
             parts = torch.cat([self.table.abs(), self.table.amax(1, True)], 1).mul_(population.weights[:, None])
@@ -50,12 +49,11 @@ class Payoffs(Leads):
         layout, problem = self.program.layout(computation, self.history), self.program.problem
         offered = [problem.decisions_at(self.history.then(computation, layout.restore(y))) for y in outcomes.cpu()]
         places = {decision: place for place, decision in enumerate(dict.fromkeys(d for some in offered for d in some))}
-        if new := [decision for decision in places if decision not in self._columns]:
-            self._columns |= zip(new, self.program.utilities(self.population.worlds, new).unbind(1), strict=True)
+        self._stakes = self._stakes.including(self.program, self.population.worlds, list(places))
         barred = self.table.new_full((len(outcomes), len(places)), -math.inf)
         for row, some in enumerate(offered):
             barred[row, [places[decision] for decision in some]] = 0.0
-        return torch.stack([self._columns[decision] for decision in places], 1) - self.own, barred
+        return self._stakes.table[:, [self._stakes.columns[decision] for decision in places]] - self.own, barred
 
     def _gain(self, sums: torch.Tensor, barred: torch.Tensor | float = 0.0) -> tuple[Replicated, torch.Tensor]:
         """The value of seeing an outcome from its sums `[islands, Y, D]`, and each outcome's part in it."""

@@ -109,14 +109,6 @@ def _by_bins(payoffs: Payoffs, computation: Label, seed: int) -> Replicated:
     return found[1].widened(found[1].estimate.value - found[0].estimate.value)
 
 
-def costs_of(program: Program, computations: Sequence[Label], history: History) -> dict[Hashable, float]:
-    return {computation: program.problem.cost_of(computation, history) for computation in computations}
-
-
-def _decisions(program: Program, history: History) -> int:
-    return len(program.problem.decisions_at(history)) or 8
-
-
 def sampled_myopic(sampling: Sampling, computations: Sequence[Label]) -> dict[Label, Estimate]:
     """R(H) - E R(H') for each computation, before its price."""
 
@@ -125,9 +117,8 @@ def sampled_myopic(sampling: Sampling, computations: Sequence[Label]) -> dict[La
         found = {c: value_of_outcome(payoffs, c, derive(seed, number), deep) for number, c in enumerate(some)}
         return {c: replace(result, width=max(result.width, payoffs.table.shape[1])) for c, result in found.items()}
 
-    program, history = sampling.program, sampling.history
-    found = sampling.refined(measure, computations, NODES * (1 + _decisions(program, history) / 100))
-    return chosen_fairly(found, costs_of(program, computations, history))
+    found = sampling.refined(measure, computations, NODES * (1 + sampling.decisions / 100))
+    return chosen_fairly(found, sampling.costs(computations))
 
 
 def sampled_evppi(sampling: Sampling, target: Callable[[Any], Any]) -> Estimate:
@@ -137,4 +128,4 @@ def sampled_evppi(sampling: Sampling, target: Callable[[Any], Any]) -> Estimate:
     def measure(population: Population, keys: Sequence[Hashable], seed: int) -> Results:
         return {None: Payoffs(sampling, population).of_groups(shown(population.worlds), None, seed, shown)}
 
-    return sampling.refined(measure, [None], 2 * _decisions(sampling.program, sampling.history))[None].estimate
+    return sampling.refined(measure, [None], 2 * sampling.decisions)[None].estimate

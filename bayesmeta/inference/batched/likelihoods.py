@@ -1,4 +1,7 @@
-"""What all the weighted beliefs on one population share: its utilities and kernels, as tables."""
+"""What all the weighted beliefs on one population share: its utilities and kernels, as tables.
+
+`UtilityTable` and `KernelTable` make the tables. This module only keeps them, in the forms that batches multiply by.
+"""
 
 import hashlib
 from abc import abstractmethod
@@ -116,10 +119,7 @@ class Tables:
         self.weights = population.weights.float() if self.rough else population.weights
         if population.exact:  # an unlikely world must not underflow into an impossible one
             self.weights = self.weights.clamp_min(1e-150)
-        stakes = UtilityTable.of(program, population.worlds, history)
-        self.logarithmic = stakes.logarithmic
-        self.columns = {decision: column for column, decision in enumerate(stakes.labels)}
-        self._set_stakes(stakes.table)
+        self._set_stakes(UtilityTable.of(program, population.worlds, history))
         self.recipes: list[tuple[Label, History]] = []
         self._numbers: dict[Any, int] = {}
         capacity = max(16, TABLE_CACHE_BYTES // (len(self.weights) * STAND_IN_OUTCOMES * 16))
@@ -127,9 +127,10 @@ class Tables:
         self._held = 0
         self._joins: dict[Any, tuple[Tensor, Tensor]] = {}
 
-    def _set_stakes(self, table: Tensor) -> None:
-        problem = self.program.problem
-        self.raw, regrets = table, table - table.amax(-1, keepdim=True)
+    def _set_stakes(self, stakes: UtilityTable) -> None:
+        self._stakes, self.columns, self.logarithmic = stakes, stakes.columns, stakes.logarithmic
+        problem, table = self.program.problem, stakes.table
+        regrets = table - table.amax(-1, keepdim=True)
         if problem.loss is None or isinstance(problem.loss, TargetLoss):
             self.faults = regrets < -1e-12 * table.abs().amax(-1, keepdim=True)
         else:
@@ -142,9 +143,8 @@ class Tables:
 
     def decision_columns(self, decisions: Sequence[Label]) -> list[int]:
         """The columns of `decisions`, tabulating any that are new."""
-        if new := [decision for decision in decisions if decision not in self.columns]:
-            self._set_stakes(torch.cat([self.raw, self.program.utilities(self.population.worlds, new)], -1))
-            self.columns.update({decision: column for column, decision in enumerate(new, len(self.columns))})
+        if (stakes := self._stakes.including(self.program, self.population.worlds, decisions)) is not self._stakes:
+            self._set_stakes(stakes)
         return [self.columns[decision] for decision in decisions]
 
     def _tabulate(self, computation: Label, history: History) -> KernelTable:
