@@ -48,7 +48,7 @@ def test_a_stop_is_called_proved_only_if_it_is():
     exact = bm.Study(coins(), bm.Price(0.1, 5)).recommend()
     assert exact.choice is bm.STOP and exact.proved and "is proved optimal" in words(exact)
 
-    found = bm.Study(normal_arms(torch.eye(2)), bm.Price(0.4, 5), QUICK, seed=0).recommend()
+    found = bm.Study(normal_arms(torch.eye(2) + 0.2), bm.Price(0.4, 5), QUICK, seed=0).recommend()
     assert found.choice is bm.STOP and not found.proved and "best plan found" in words(found)
 
     bounded = bm.Study(normal_arms(torch.eye(2)), bm.Price(0.7, 5), QUICK, seed=0).recommend()

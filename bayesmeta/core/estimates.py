@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from .actions import STOP
@@ -27,19 +27,23 @@ class Estimate:
     Attributes:
         value: The estimate.
         stderr: Its standard error, from all Monte Carlo sources.
-        upper: A bound on the true value from above. It defaults to three standard errors over `value`; a rollout,
-            whose value is a lower bound, sets its own.
+        upper: A bound on the true value from above. It defaults to three standard errors over `value`.
         exact: Whether nothing was sampled or cut off.
+        lower_bound: Whether `value` is that of the best plan found, so that the true value lies between it and
+            `upper`. Printing then says so.
 
     Example:
         >>> bm.Estimate(1.0, stderr=0.5).upper
         2.5
+        >>> print(bm.Estimate(1.0, stderr=0.01, upper=1.2, lower_bound=True))
+        1 ± 0.01 (lower bound; upper 1.2)
     """
 
     value: float
     stderr: float = 0.0
     upper: float = math.nan
     exact: bool = False
+    lower_bound: bool = False
 
     def __post_init__(self) -> None:
         if math.isnan(self.upper):
@@ -47,14 +51,16 @@ class Estimate:
 
     def shifted(self, amount: float) -> "Estimate":
         """The estimate of this quantity plus a known `amount`."""
-        return Estimate(self.value + amount, self.stderr, self.upper + amount, self.exact)
+        return replace(self, value=self.value + amount, upper=self.upper + amount)
 
     def __float__(self) -> float:
         return self.value
 
     def __format__(self, spec: str) -> str:
         value = format(self.value, spec or ".6g" if self.exact else spec or ".4g")
-        return value if self.stderr == 0 else f"{value} ± {format(self.stderr, spec or '.2g')}"
+        error = f" ± {format(self.stderr, spec or '.2g')}" if self.stderr else ""
+        upper = f"; upper {format(self.upper, spec or '.4g')}" if math.isfinite(self.upper) else ""
+        return value + error + f" (lower bound{upper})" * self.lower_bound
 
     def __str__(self) -> str:
         return format(self)
@@ -132,7 +138,7 @@ class Values(Mapping[Label, Estimate]):
         """
         import pandas as pd
 
-        fields = ["value", "stderr", "upper", "exact"]
+        fields = ["value", "stderr", "upper", "exact", "lower_bound"]
         frame = pd.DataFrame(
             [[getattr(estimate, field) for field in fields] for estimate in self.values()],
             index=pd.Index(list(self), name="computation", tupleize_cols=False),
@@ -162,7 +168,9 @@ class Values(Mapping[Label, Estimate]):
         """
         shown = self._shown()
         values, errors = [self[c].value for c in shown], [self[c].stderr for c in shown]
-        ax = interval_plot(shown, values, errors, self.best, (self.title, "computation"), ax)
+        uppers = {row: self[c].upper for row, c in enumerate(shown) if self[c].lower_bound}
+        title = self.title + ", lower bounds" * bool(uppers)
+        ax = interval_plot(shown, values, errors, self.best, (title, "computation"), ax, uppers)
         ax.axvline(0, color="grey", linewidth=0.8)
         return ax
 

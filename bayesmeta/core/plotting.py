@@ -1,7 +1,7 @@
 """The look that every plot shares. Matplotlib is imported on use."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
@@ -25,8 +25,9 @@ def interval_plot(
     best: Any,
     labels: tuple[str, str],
     ax: Any = None,
+    uppers: Mapping[int, float] | None = None,
 ) -> Any:
-    """One row a name, with bars of two standard errors, and the row of `best` marked."""
+    """One row a name, with bars of two standard errors, the row of `best` marked, and any rows' `uppers`."""
     ax = axes(ax, (6.4, 1.6 + 0.28 * len(names)))
     for row, (name, value, error) in enumerate(zip(names, values, errors, strict=True)):
         colour, marker = (COLOURS[3], "D") if name == best else (COLOURS[0], "o")
@@ -35,9 +36,13 @@ def interval_plot(
         else:  # such as the cost of a certificate that was never reached
             side = {"x": 0.98, "ha": "right"} if value > 0 else {"x": 0.02, "ha": "left"}
             ax.text(y=row, s=f"{value:g}", va="center", transform=ax.get_yaxis_transform(), **side)
+    if bounds := {row: upper for row, upper in (uppers or {}).items() if math.isfinite(upper - values[row])}:
+        ax.hlines(list(bounds), [values[row] for row in bounds], list(bounds.values()), "grey", "dotted", zorder=1)
+        ax.scatter(list(bounds.values()), list(bounds), marker="<", color="grey")
     ax.set_yticks(range(len(names)), [str(name) for name in names], parse_math=False)
     ax.set_ylim(max(len(names), 1) - 0.5, -0.5)
     key = ["diamond: best"] * (best in names) + ["bars: two standard errors"] * any(errors)
+    key += ["triangle: upper bound"] * bool(bounds)
     ax.set_xlabel(f"{labels[0]}\n({'; '.join(key)})" if key else labels[0])
     ax.set_ylabel(labels[1])
     ax.grid(axis="x", alpha=0.3)

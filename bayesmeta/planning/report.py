@@ -14,6 +14,7 @@ from ..inference.batched.base import Bounded
 from ..inference.batched.state import State
 from ..policy import action
 from .plan import Appraisal
+from .relaxation import relaxed_bounds
 
 
 def best(state: State, objective: Objective, slots: Tensor) -> Any:
@@ -47,7 +48,11 @@ def estimates(
     else:  # nothing beats perfect information for the price of this step alone
         prices = objective.price * values.new_tensor(list(costs.values()))
         evpi = root.beliefs.evpi_upper(seed) if isinstance(root.beliefs, Bounded) else math.inf
-        uppers = values.maximum(evpi - prices)
+        uppers = evpi - prices
+        if appraisal.fantasies.states is root:  # nothing is pending
+            uppers = uppers.minimum(relaxed_bounds(root, objective)[slots[0]])
+        uppers = uppers.maximum(values)
     least = values.max().nan_to_num(neginf=0) if objective.needs_proof else 0  # so that a value is min Q - Q
-    columns = (values - least, appraisal.stderr(groups), uppers - least, exact)
+    lower_bounds = ~exact & (not objective.needs_proof)  # a difference of two bounds is no bound
+    columns = (values - least, appraisal.stderr(groups), uppers - least, exact, lower_bounds)
     return dict(zip(costs, map(Estimate, *(column.tolist() for column in columns)), strict=True))

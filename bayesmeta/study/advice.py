@@ -82,12 +82,13 @@ class Advice:
             return self.choice is STOP
         if self.objective.needs_proof:
             return False
-        slack = TIE_TOLERANCE * self.objective.price * min(self.values.costs.values(), default=0) + 1e-14
+        price = self.objective.price
+        slack = TIE_TOLERANCE * price * min(self.values.costs.values(), default=0) + 1e-14
         # A sampled estimate may be bounded only by its error, so then perfect information must not pay.
         return all(
             self.exact_belief
             and estimate.upper <= slack
-            and (not estimate.stderr or self.evpi.upper <= self.objective.price * self.values.costs[c])
+            and (estimate.lower_bound or not estimate.stderr or self.evpi.upper <= price * self.values.costs[c])
             for c, estimate in self.values.items()
         )
 
@@ -135,7 +136,7 @@ class Advice:
         if value is None:
             return ["The policy chose it, though a pending result may close it."]
         cost = f"It costs {self.values.costs[self.choice]:.6g}"
-        how = "exact" if value.exact else "an estimate; the best plan may gain more"
+        how = " (exact)" if value.exact else "" if value.lower_bound else " (an estimate)"
         top = max(self.values, key=lambda computation: self.values[computation].value)
         if self.objective.needs_proof:
             extra = f"a proof expected to cost {-value.value:.4g} more than the" if value.value < -1e-9 else "the"
@@ -143,7 +144,7 @@ class Advice:
         else:
             net = "net value" if self.objective.stops_early else "value"
             after = "the pending results and " * bool(self.pending)
-            reasons = [f"{cost}. Its {net}, allowing for {after}the steps that may follow, is {value} ({how})."]
+            reasons = [f"{cost}. Its {net}, allowing for {after}the steps that may follow, is {value}{how}."]
         if self.ties:
             exactly = all(self.values[c].exact for c in (self.choice, *self.ties))
             reasons.append(f"It is tied{'' if exactly else ', within error,'} with {_listed(self.ties)}.")
@@ -216,8 +217,11 @@ class Advice:
                 ax.plot(*zip(*values, strict=True), "s-", color=COLOURS[1], markersize=4, label=name)
             if self.values:
                 now = self.value or max(self.values.values(), key=float)
-                name = f"{'next choice' if self.value else 'best computation'} (bars: two standard errors)"
+                name = f"{'next choice' if self.value else 'best computation'}{', a lower bound' * now.lower_bound}"
+                name += " (bars: two standard errors)"
                 ax.errorbar(self.spent, now.value, 2 * now.stderr, fmt="D", color=COLOURS[3], capsize=3, label=name)
+                if now.lower_bound and math.isfinite(now.upper):
+                    ax.plot(self.spent, now.upper, "v", color="grey", label="its upper bound")
         ax.axhline(0, color="grey", linewidth=0.8)
         ax.set_title(textwrap.shorten(self.headline, 70), parse_math=False)
         ax.set(xlabel="cost spent", ylabel="loss, in the problem's units")
