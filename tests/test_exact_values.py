@@ -12,7 +12,8 @@ from pytest import approx
 from scipy import special, stats
 
 import bayesmeta as bm
-from bayesmeta.inference.counts import BetaBinomial, NegativeBinomial
+from bayesmeta.conjugate.beta import BetaBinomial
+from bayesmeta.conjugate.gamma import NegativeBinomial
 
 
 @pytest.fixture(autouse=True)

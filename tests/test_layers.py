@@ -8,7 +8,7 @@ from pathlib import Path
 import bayesmeta
 
 ROOT = Path(bayesmeta.__file__).parent
-LAYERS = ["core", "program", "inference", "episodes", "policy", "voc", "planning", "policies"]
+LAYERS = ["core", "program", "conjugate", "inference", "episodes", "policy", "voc", "planning", "policies"]
 LAYERS += ["evaluation", "study", "search", "problems"]
 
 

@@ -11,7 +11,7 @@ from examples import coins, element, normal_arms, unlock, within_error
 from pytest import approx
 
 import bayesmeta as bm
-from bayesmeta.inference.counts import Counts
+from bayesmeta.conjugate.counts import Counts
 from models import gaussian_process
 
 

@@ -17,7 +17,7 @@ from pytest import approx
 from scipy import integrate, stats
 
 import bayesmeta as bm
-from bayesmeta.inference.batched.knowledge_gradient import expected_maximum
+from bayesmeta.conjugate.knowledge_gradient import expected_maximum
 
 
 def knowledge_gradient(means, slopes):

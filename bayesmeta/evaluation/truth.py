@@ -6,13 +6,13 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..core.arrays import quantile_index
 from ..core.errors import ModelError
 from ..core.history import History, Label
 from ..core.losses import LogLoss, TargetLoss
 from ..core.seeds import derive
 from ..inference.batched.hashing import mix, uniforms
 from ..inference.belief import Belief
-from ..inference.families import quantile_index
 from .noise import NormalNoise, SimulatedNoise
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..conjugate.structure import Structure
 from ..core.arguments import brief
 from ..core.contexts import shielded
 from ..core.declined import Declined
@@ -14,7 +15,6 @@ from ..core.errors import ArgumentError, InferenceError, ModelError
 from ..core.history import History
 from ..core.problem import Problem
 from ..program.changes.watch import Watch
-from ..program.structure.finder import Structure
 from .conjugate import ConjugatePosterior
 from .engines import fit_nuts, fit_svi
 from .enumeration import EnumeratedPosterior
@@ -141,8 +141,8 @@ class Analysis:
         if self.closed:
             return prior.conditioned(history) if history else prior
         structure = prior.structure
-        finite = list(structure.groups) == ["finite"]
-        simple = finite and (self.problem.reads_history or len(structure.groups["finite"].prior) == 1)
+        finite = all(family.tabular for family in structure.groups)
+        simple = finite and (self.problem.reads_history or sum(site.count for site in structure.sites) == 1)
         if simple and self._enumerated is not None:
             return Declined("enumeration is as quick")
         if isinstance(kernels := structure.kernels(available := self.problem.available(history), history), Declined):

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..conjugate.knowledge_gradient import ALIGNED, expected_maximum
 from ..core.estimates import Estimate
 from .batched.correlated import Correlated
-from .batched.knowledge_gradient import ALIGNED, expected_maximum
 from .batched.parts import Blocks
 from .batched.symmetry import Branch, nested
 from .overtaking import Arm, arms_regret
@@ -26,7 +26,7 @@ def exact_regret(parts: Any, means: torch.Tensor) -> Estimate | None:
 
 
 def _along_one_direction(parts: Any, gaps: np.ndarray) -> float | None:
-    if len(parts) > 1 or parts[0].readings.family.name != "normal":
+    if len(parts) > 1 or not parts[0].readings.family.gaussian:
         return None
     (part,), leader = parts, gaps.argmin()
     if isinstance(part, Correlated):
@@ -59,7 +59,7 @@ def _blocks(parts: Any) -> list[tuple[Blocks, np.ndarray, np.ndarray, np.ndarray
 def _of_finite_tree(parts: Any, gaps: np.ndarray) -> float | None:
     """As a sum of positive terms, one for each maximum on the leader's path, so that a tiny regret survives."""
     blocks = _blocks(parts)
-    if blocks is None or any(part.family.name != "finite" for part in parts):
+    if blocks is None or not all(part.family.tabular for part in parts):
         return None
     leader, regrets, terms = int(gaps.argmin()), [], []
     for _, _, probs, coefficients in blocks:
@@ -113,15 +113,16 @@ def _maximum(rival: Atoms, holder: Atoms) -> tuple[np.ndarray, np.ndarray, float
 def _of_arms(parts: Any, gaps: np.ndarray) -> Estimate | None:
     """By quadrature, when each decision depends on at most one continuous scalar block."""
     blocks = _blocks(parts)
-    if blocks is None or any(part.family.name not in ("beta", "gamma", "normal") for part in parts):
+    found = [part.family.marginal(state) for part, state, *_ in blocks or ()]
+    if blocks is None or not (marginals := [own for own in found if own]) or len(marginals) < len(blocks):
         return None
-    slopes = np.array([coefficients[0] for *_, coefficients in blocks])
-    slopes *= np.array([part.family.name != "normal" or state[1] > 0 for part, state, *_ in blocks])[:, None]
+    slopes = np.array(
+        [coefficients[0] * slope for (*_, coefficients), (_, slope) in zip(blocks, marginals, strict=True)]
+    )
+    pairs = [(marginal, own) for (marginal, _), own in zip(marginals, slopes, strict=True) if own.any()]
+    if any(marginal.index <= 1 and np.ptp(own) for marginal, own in pairs):
+        return Estimate(np.inf, exact=True)
     if (np.count_nonzero(slopes, 0) > 1).any() or len(gaps) > 2_000:
         return None
-    arms = [
-        Arm.of(part.family.name, state, own[own != 0], gaps[own != 0])
-        for (part, state, *_), own in zip(blocks, slopes, strict=True)
-        if own.any()
-    ]
+    arms = [Arm(marginal, own[own != 0], gaps[own != 0]) for marginal, own in pairs]
     return arms_regret(arms, min(gaps[~slopes.any(0)], default=np.inf))

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.arrays import quantile_index
 from ..core.objectives import Objective
 from ..core.seeds import generator
 from ..inference.batched.likelihoods import Tabulated
 from ..inference.batched.state import State
-from ..inference.families import quantile_index
 from ..inference.utility_table import best_value
 from .base_policy import BasePolicy
 from .effort import BATCH_OVERHEAD, Effort

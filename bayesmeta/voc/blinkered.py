@@ -11,7 +11,6 @@ from ..inference.batched.base import Lookahead, required
 from ..inference.batched.hashing import mix
 from ..inference.batched.parts import Factored
 from ..inference.batched.state import State
-from ..inference.families import BetaFamily
 from .repeats import MAX_TRIALS, Coins, later_signal_value
 
 # The numbers that one row may touch in listing the outcomes of repeats. The slots share it,
@@ -48,7 +47,7 @@ def _of_coins(state: State, price: float, coins: Coins) -> Tensor:
     if not (isinstance(beliefs, Factored) and state.mdp.static):
         return values
     for part, slots, readings in beliefs.single_readings(state.actions.options[0]):
-        if not isinstance(part.family, BetaFamily):
+        if not part.family.coin:
             continue
         counts, terms, blocks = part.select(readings[None])
         gaps, scores = part.stakes.contest(beliefs.means, blocks)

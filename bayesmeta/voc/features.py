@@ -4,15 +4,13 @@ from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ..inference.batched.knowledge_gradient import excess
+from ..conjugate.knowledge_gradient import excess
 from ..inference.batched.mdp import PYTHON_CALL
 from ..inference.batched.parts import Blocks, Factored
 from ..inference.batched.state import State
-from ..inference.families import BetaFamily, FiniteFamily, NormalFamily, quantile_index
 
 # Quasi-random worlds behind the values of perfect information: the most, and the fewest, for large problems.
 MOST_DRAWS, FEWEST_DRAWS = 256, 64
@@ -98,12 +96,12 @@ class _Reach:
 
     def values(self, part: Blocks, means: Tensor, seed: int) -> tuple[Tensor, Tensor]:
         """VPI `[B]`, and VPI_sub of each block `[B, blocks]`."""
-        perfect, relevant = [], []
+        perfect, relevant, ranks = [], [], _ranks(part.state.shape[1], self.draws).to(means.device)
         leads = (means - means.amax(-1, keepdim=True)).float()
         for rows in torch.arange(len(means), device=means.device).split(
             max(1, PIECE_NUMBERS // (self.numbers * self.draws))
         ):
-            shifts, own = _shifts(part.take(rows), self.draws, seed), leads[rows]  # [B, blocks, K, N]
+            shifts, own = part.family.deviations(part.take(rows).state, ranks, seed), leads[rows]  # [B, blocks, K, N]
             perfect.append((self.all_scores.T @ shifts.flatten(1, 2) + own[..., None]).amax(1).mean(-1))
             known = shifts[:, self.blocks].flatten(2, 3)
             moved = self.scores * known if self.scores.shape[1:] == (1, 1) else self.scores.mT @ known
@@ -122,43 +120,8 @@ def _members(sets: Tensor) -> Tensor:
     return sets.byte().argsort(dim=-1, descending=True, stable=True)[:, : max(1, int(sets.sum(-1).max()))]
 
 
-def _shifts(part: Blocks, draws: int, seed: int) -> Tensor:
-    """`[B, blocks, K, N]` draws of the blocks' features less their means, the same quantiles in every row."""
-    family, state = part.family, part.state
-    ranks = _ranks(state.shape[1], draws).to(state.device)
-    if isinstance(family, NormalFamily):
-        return (state[..., 1:].sqrt().float() * _normal_slices(draws).to(state.device)[ranks])[:, :, None]
-    if isinstance(family, BetaFamily):
-        distinct, places = np.unique(torch.view_as_complex(state.contiguous()).cpu(), return_inverse=True)
-        slices = torch.stack([_beta_slices(z.real, z.imag, draws) for z in distinct.tolist()]).to(state.device)
-        return slices[ranks.new_tensor(places).view(state.shape[:2])].take_along_dim(ranks[None], -1)[:, :, None]
-    means = family.features(state)
-    if isinstance(family, FiniteFamily):
-        chosen = quantile_index(means[:, :, None], (ranks + 0.5) / draws)[:, :, None]
-        sampled = (chosen == torch.arange(means.shape[-1], device=state.device)[:, None]).float()
-    else:
-        states = state[:, :, None].expand(-1, -1, draws, -1).cpu().numpy()
-        sampled = torch.from_numpy(family.sample(states, np.random.default_rng(seed))).to(state.device).mT.float()
-    return sampled - sampled.mean(-1, keepdim=True)
-
-
 @lru_cache(16)
 def _ranks(blocks: int, draws: int) -> Tensor:
     """`[blocks, draws]`: which of `draws` equally likely slices of its law each block takes in each world."""
     engine = torch.quasirandom.SobolEngine(min(blocks, 20_000), scramble=True, seed=0)
     return engine.draw(draws, dtype=torch.float32).T.argsort().argsort()[torch.arange(blocks) % 20_000]
-
-
-@lru_cache(4)
-def _normal_slices(draws: int) -> Tensor:
-    """The mean of each equally likely slice, which unlike its midpoint keeps the tails' weight."""
-    edges = torch.special.ndtri(torch.linspace(0, 1, draws + 1, dtype=torch.float64))
-    return (-(edges**2 / -2).exp().diff() * draws / (2 * torch.pi) ** 0.5).float()
-
-
-@lru_cache(2**14)
-def _beta_slices(a: float, b: float, draws: int) -> Tensor:
-    from scipy.special import betainc, betaincinv
-
-    below = betainc(a + 1, b, betaincinv(a, b, np.linspace(0, 1, draws + 1)))
-    return torch.from_numpy(a / (a + b) * (np.diff(below) * draws - 1)).float()

@@ -98,6 +98,6 @@ def information_gain(
 
 def _conjugate(beliefs: ProductBeliefs, options: list[int]) -> list[Estimate | None]:
     gains = beliefs.information(torch.tensor([options], device=beliefs.means.device))[0].tolist()
-    readings = [beliefs.catalogue.kernels[option].readings for option in options]
-    exact = [len(own) <= 1 or all(reading.family == "normal" for reading in own) for own in readings]
+    kernels = [beliefs.catalogue.kernels[option] for option in options]
+    exact = [k.gaussian or (len(k.readings) == 1 and k.readings[0].family.overrides("information")) for k in kernels]
     return [Estimate(gain, exact=True) if known else None for gain, known in zip(gains, exact, strict=True)]

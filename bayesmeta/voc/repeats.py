@@ -11,8 +11,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ..conjugate.knowledge_gradient import excess
 from ..inference.batched.hashing import row_keys
-from ..inference.batched.knowledge_gradient import excess
 
 # The lattice of a coin is quadratic in its trials, so it ends here.
 MAX_TRIALS = 400

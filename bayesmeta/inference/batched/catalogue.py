@@ -1,5 +1,6 @@
 """Numbers the conjugate kernels that a batch of beliefs has met, as options."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -8,19 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...conjugate.discrete import MAX_WINDOW
+from ...conjugate.finite import MAX_TABLE_OUTCOMES
+from ...conjugate.kernels import Kernel
+from ...conjugate.structure import Structure
 from ...core.declined import Declined
 from ...core.history import History, Label
-from ...program.structure.finder import Structure
-from ...program.structure.readings import MAX_TABLE_OUTCOMES, Kernel
-from ..families import MAX_WINDOW
 from .parts import Readings
 
 
 class Catalogue:
     """The options met so far: each one's kernel, and the part and reading number of each of its elements."""
 
-    def __init__(self, structure: Structure, readings: dict[str, Readings], device: torch.device) -> None:
-        self.structure, self.readings, self.device = structure, readings, device
+    def __init__(self, structure: Structure, readings: Sequence[Readings], device: torch.device) -> None:
+        self.structure, self.readings, self.device = structure, {own.family: own for own in readings}, device
         self.kernels: list[Kernel] = []
         self._numbers: dict[Any, int] = {}
         self._places: list[list[tuple[int, int]]] = []
@@ -36,8 +38,8 @@ class Catalogue:
     def _number(self, kernel: Kernel) -> int:
         key = kernel.key if self.structure.problem.kernel_reads_history else kernel
         if key not in self._numbers:
-            names = list(self.readings)
-            self._places.append([(names.index(r.family), self.readings[r.family].add(r)) for r in kernel.readings])
+            families = list(self.readings)
+            self._places.append([(families.index(r.family), self.readings[r.family].add(r)) for r in kernel.readings])
             self._numbers[key] = len(self.kernels)
             self.kernels.append(kernel)
             for cached in ("places", "uniform"):
@@ -65,12 +67,7 @@ class Catalogue:
 
     def outcome_count(self, option: int) -> float:
         """How many outcomes an option has."""
-        count = 1.0
-        for reading in self.kernels[option].readings:
-            if not self.readings[reading.family].family.finite_outcomes:
-                return np.inf
-            count *= reading.terms[0] + 1 if reading.family == "beta" else len(reading.terms[0])
-        return count
+        return math.prod(float(r.family.outcome_count(r.terms)) for r in self.kernels[option].readings)
 
     def listable(self, option: int) -> bool:
         """Whether an option's outcomes are few enough to sum."""

@@ -69,7 +69,7 @@ class Coefficients:
             return means[:, None], self.values[blocks]
         return (means[:, None, None] + self._barred[blocks]).amax(-1), self._roles[0][blocks]
 
-    def duel(self, means: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor] | None:
+    def _duel(self, means: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor] | None:
         """If there are just two roles: the second's lead `[B, M]`, and its coefficients less the first's."""
         if self._roles is None or self._roles[0].shape[-1] > 2:
             return None
@@ -84,15 +84,17 @@ class Coefficients:
             leads = leads.gather(1, arms.expand(len(means), -1))
         return leads, self._roles[0][blocks].diff()[..., 0]
 
-    def contest(self, means: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
+    def contest(self, means: Tensor, blocks: Tensor, signed: bool = True) -> tuple[Tensor, Tensor]:
         """The rivals of the leading decision, as seen from `blocks [1 or B, M]`.
 
-        Returns their gaps behind it `[B, M, G]`, and their coefficients less the leader's `[B, M, K, G]`.
+        Returns their gaps behind it `[B, M, G]`, and their coefficients less the leader's `[B, M, K, G]`. Unless
+        `signed`, a lone rival's may have the wrong sign.
         """
-        if (duel := self.duel(means, blocks)) is not None:
+        if (duel := self._duel(means, blocks)) is not None:
             lead, scores = duel
-            sides = (lead > 0).double().mul_(-2).add_(1)
-            return lead.abs_()[..., None], (scores * sides[..., None])[..., None]
+            if signed:
+                scores = scores * (lead > 0).double().mul_(-2).add_(1)[..., None]
+            return lead.abs_()[..., None], scores[..., None]
         bests, scores = self._bests(means, blocks)
         top, leader = bests.max(-1, keepdim=True)
         return top - bests, scores - scores.take_along_dim(leader[:, :, None], -1)

@@ -6,11 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..families import gaussian_information
-from ..gaussian import KNOWN, SquareRoot
+from ...conjugate.gaussian import KNOWN, SquareRoot, gaussian_information
+from ...conjugate.knowledge_gradient import expected_maximum, main_kinks
 from .base import NormalApproximation
 from .hashing import row_keys
-from .knowledge_gradient import expected_maximum, main_kinks
 from .parts import Readings
 
 # Updates kept apart beyond one for each coordinate, before they are folded together.
@@ -21,8 +20,9 @@ SPARE = 16
 class Correlated:
     """A Gaussian in the root's standard coordinates: `mean [B, n]` and covariance I - QᵀQ, `lessons` Q `[B, t, n]`.
 
-    All beliefs share the root's covariance through the loadings, and keep only these low-rank updates. The
-    utilities' loadings are `common [n]`, those of the root's leader, plus `loadings [D, n]`.
+    All beliefs share the root's covariance through the loadings, and keep only these low-rank updates, which take
+    half the work of a `SquareRoot`. The utilities' loadings are `common [n]`,
+    those of the root's leader, plus `loadings [D, n]`.
     """
 
     readings: Readings
@@ -30,6 +30,15 @@ class Correlated:
     loadings: Tensor
     mean: Tensor
     lessons: Tensor
+
+    @classmethod
+    def of(cls, readings: Readings, weights: Tensor, leader: Tensor) -> "Correlated":
+        """A batch of one, for utilities with `weights [D, n]` on the coordinates of the readings' Gaussian."""
+        assert readings.gaussian is not None
+        # The leader is subtracted first, as a lead can be far surer than its sides.
+        parts = (weights[leader], weights - weights[leader])
+        common, leads = (readings.gaussian.root.loadings(own).to(readings.device) for own in parts)
+        return cls(readings, common[0], leads, mean := torch.zeros_like(common), mean[:, None][:, :0])
 
     @property
     def size(self) -> int:

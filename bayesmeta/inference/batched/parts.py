@@ -4,29 +4,27 @@ A part addresses its readings by number. `rows` picks the beliefs that a step ap
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...program.structure.readings import Reading
-from ..counts import DRAW_NODES, NODE_COST, NODES, Counts, beyond
-from ..families import Family, NormalFamily, Terms, stacked
-from ..gaussian import MILD, Gaussian
-from .base import BeliefBatch, NormalApproximation, padded
+from ...conjugate.family import ConjugateFamily, Reading, Terms
+from ...conjugate.gaussian import MILD, Gaussian, standard_shift
+from ...conjugate.knowledge_gradient import main_kinks
+from ...core.arrays import stacked
+from .base import BeliefBatch, NormalApproximation
 from .coefficients import Coefficients, in_order
 from .hashing import row_keys
-from .knowledge_gradient import excess, expected_maximum, kinks, main_kinks
 
 
 class Readings:
     """One family's readings so far, packed into tensors on use."""
 
-    def __init__(self, family: Family, device: torch.device, gaussian: Gaussian | None = None) -> None:
+    def __init__(self, family: ConjugateFamily, device: torch.device, gaussian: Gaussian | None = None) -> None:
         self.family, self.device, self.gaussian = family, device, gaussian
         self.items: list[Reading] = []
         self.counts: int | None = 0
@@ -44,15 +42,10 @@ class Readings:
 
     @cached_property
     def terms(self) -> Terms:
-        terms: Sequence[Any] = [reading.terms for reading in self.items]
+        packed = self.family.pack([reading.terms for reading in self.items])
         if self.gaussian is not None:  # re-expressed in the root posterior's own standard coordinates
-            weights, offsets, noises = self.family.pack([term[:3] for term in terms])
-            loadings = self.gaussian.root.loadings(weights)
-            packed: Terms = [loadings, offsets + weights @ self.gaussian.mean, noises]
-        else:
-            if isinstance(self.family, NormalFamily):
-                terms = [(r.terms[0][r.block], *r.terms[1:3]) for r in self.items]
-            packed = self.family.pack(terms)
+            weights = stacked([reading.weights for reading in self.items])
+            packed = [self.gaussian.root.loadings(weights), packed[1] + weights @ self.gaussian.mean, packed[2]]
         return [term.to(self.device) for term in packed]
 
     @cached_property
@@ -65,33 +58,10 @@ class Readings:
 
     @cached_property
     def mixes(self) -> Tensor | None:
-        """For Normal readings, their coefficients on the earlier elements of the outcome, if any has them."""
-        if not isinstance(self.family, NormalFamily) or not any(r.terms[3].any() for r in self.items):
+        """The readings' coefficients on the earlier elements of the outcome, if any has them."""
+        if all(reading.mix is None for reading in self.items):
             return None
-        return stacked([reading.terms[3] for reading in self.items]).to(self.device)
-
-
-def _allowing_for_bounds(gaps: Tensor, sds: Tensor, below: Tensor, above: Tensor) -> tuple[Tensor, Tensor]:
-    """Gaps and standard deviations of a Normal with the same expected excess as a bounded, skewed quantity.
-
-    The quantity can move `below` down and `above` up. It is close to Normal on the arcsine scale.
-    """
-    width = below + above + 1e-300
-    start, target = below / width, ((below + gaps) / width).clamp_max_(1)
-    stretch = (target * (1 - target)).sqrt_()
-    angles = target.sqrt_().asin_() - start.sqrt().asin_()
-    return angles.mul_(stretch).mul_(2 * width), sds * stretch / (start * (1 - start)).sqrt_().add_(1e-300)
-
-
-def _by_kinks(counts: Counts, gaps: Tensor, slopes: Tensor) -> Tensor:
-    """`[Q]`, the expected maximum of lines `[Q, G]` in a count less its mean: a tail sum for each kink."""
-    rows, drops, rises = kinks(*(padded(x, x.shape[1] + 1) for x in (gaps, slopes)))  # with the leader's own line
-    values = gaps.new_zeros(len(gaps))
-    for some in rises.nonzero()[:, 0].split(2**17 // NODES) if rises.any() else ():
-        places = (drops[some] / rises[some])[:, None]
-        tails = counts.take(rows[some]).excess(1 - 2.0 * (places < 0), places.abs())
-        values.index_add_(0, rows[some], rises[some] * tails)
-    return values
+        return stacked([np.zeros(0) if r.mix is None else r.mix for r in self.items]).to(self.device)
 
 
 @dataclass(frozen=True)
@@ -103,7 +73,7 @@ class Blocks:
     planes: Tensor
 
     @property
-    def family(self) -> Family:
+    def family(self) -> ConjugateFamily:
         return self.readings.family
 
     @property
@@ -120,12 +90,7 @@ class Blocks:
         """The most counts that one reading's outcomes span, in the first belief to ask since a reading was added."""
         readings = self.readings
         if readings.counts is None:
-            counts = self.family.counts(self.state[0, readings.blocks], readings.terms)
-            readings.counts = (
-                1
-                if counts is None
-                else min(int(2 * counts.reach.minimum(counts.most / 2).max()) + 1, NODE_COST * DRAW_NODES)
-            )
+            readings.counts = self.family.summands(self.state[0, readings.blocks], readings.terms)
         return readings.counts
 
     def take(self, rows: Tensor) -> "Blocks":
@@ -165,8 +130,8 @@ class Blocks:
 
     def previewed(self, readings: Tensor) -> tuple["Blocks", Tensor]:
         """The part after Normal readings, as to variance, and the utilities' slopes `[B, D]` in their surprise."""
-        state, (weight, _, noise), blocks = self.select(readings[:, None])
-        pull = weight * state[..., 1] * (weight**2 * state[..., 1] + noise + 1e-300).rsqrt()
+        state, terms, blocks = self.select(readings[:, None])
+        pull = standard_shift(state, terms) * terms[0].sign()
         return self.updated(None, readings, torch.zeros_like(pull[:, 0]))[0], self.stakes.values[blocks[:, 0], 0] * pull
 
     def admits(self, readings: Tensor, outcomes: Tensor) -> Tensor:
@@ -176,45 +141,13 @@ class Blocks:
 
     def myopic(self, means: Tensor, readings: Tensor, tails: bool = False) -> Tensor:
         state, terms, blocks = self.select(readings)
-        if isinstance(self.family, NormalFamily):
-            variance, noise = state[..., 1], (terms[2] / terms[0] ** 2).nan_to_num(torch.inf, torch.inf)
-            sds = (variance + (noise + 1e-300)).rsqrt_().mul_(variance)
-            if (duel := self.stakes.duel(means, blocks)) is not None:  # a Normal is symmetric, so sides don't matter
-                return excess(duel[0].abs_(), sds.mul_(duel[1][..., 0].abs()))
-            gaps, scores = self.stakes.contest(means, blocks)
-            return expected_maximum(gaps, scores[:, :, 0] * sds[..., None])
-        gaps, scores = self.stakes.contest(means, blocks)
-        if (counts := self.family.counts(state, terms)) is not None:
-            slopes = scores[:, :, 0] * counts.step
-            return self._over_counts(counts, gaps.expand_as(slopes), slopes, tails)
-        shift, probs = self.family.shifts(state, terms)
-        moves = shift @ scores if scores.shape[-1] > 1 else (shift * scores.mT).sum(-1, keepdim=True)
-        return (probs * beyond(moves, gaps[:, :, None]).amax(-1)).sum(-1)
-
-    @staticmethod
-    def _over_counts(counts: Counts, gaps: Tensor, slopes: Tensor, tails: bool) -> Tensor:
-        if (listed := counts.listed(NODE_COST * NODES)) is None:
-            return _by_kinks(counts, gaps.flatten(0, 1), slopes.flatten(0, 1)).view(gaps.shape[:2])
-        moves = counts.surplus(listed[0])[..., None] * slopes[:, :, None]
-        values = (listed[1] * beyond(moves, gaps[:, :, None]).amax(-1)).sum(-1)
-        if tails:  # redo those to which the counts left out could add a visible share
-            reach = counts.reach[..., 0]
-            faint = (values < 1e-7 * reach * slopes.abs().amax(-1)) & (reach < counts.most[..., 0])
-            if len(rows := faint.flatten().nonzero()[:, 0]):
-                values[faint] = _by_kinks(counts.take(rows), gaps[faint], slopes[faint])
-        return values
+        gaps, scores = self.stakes.contest(means, blocks, signed=not self.family.symmetric)
+        return self.family.myopic(state, terms, gaps, scores, tails)
 
     def normal_approximation(self, means: Tensor, readings: Tensor) -> NormalApproximation:
         state, terms, blocks = self.select(readings)
         gaps, scores = self.stakes.contest(means, blocks)
-        sds = self.family.spread(state, scores).sqrt()
-        if self.family.name in ("beta", "dirichlet"):
-            mean = (self.family.features(state)[..., None] * scores).sum(-2)
-            below, above = (
-                mean - self.family.lowest(state, scores),
-                -self.family.lowest(state, -scores) - mean,
-            )
-            gaps, sds = _allowing_for_bounds(gaps, sds, below, above)
+        gaps, sds = self.family.normal_approximation(state, gaps, scores)
         if scores.shape[-2] == 1 and gaps.shape[-1] > 2:
             sds = sds * scores[:, :, 0].sign()
         return NormalApproximation(*main_kinks(gaps, sds), self.family.worth(state, terms))
@@ -241,8 +174,8 @@ class Blocks:
 
     def deviations(self, count: int, rng: np.random.Generator) -> Tensor:
         """`[B, count, D]` draws of this part's share of the utilities, less its mean."""
-        states = self.state[:, None].expand(-1, count, -1, -1).cpu().numpy()
-        draws = torch.from_numpy(self.family.sample(states, rng)).to(self.state.device)
+        states = self.state[:, None].expand(-1, count, -1, -1).cpu()
+        draws = self.family.sample(states, rng).to(self.state.device)
         return (draws - self.family.features(self.state)[:, None]).flatten(2) @ self.stakes.values.flatten(0, 1)
 
     def keys(self) -> Tensor:

@@ -9,13 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...conjugate.finite import NO_LATENT
+from ...conjugate.gaussian import Gaussian
+from ...conjugate.knowledge_gradient import ALIGNED, expected_maximum
+from ...conjugate.structure import Structure
 from ...core.declined import Declined
 from ...core.estimates import Estimate
 from ...core.history import History, Label
 from ...core.internals import scrambled_sobol
 from ...core.outcomes import Layout
 from ...core.seeds import derive
-from ...program.structure.finder import Structure
 from ..conjugate import ConjugatePosterior
 from ..regret import exact_regret
 from .base import (
@@ -35,7 +38,6 @@ from .base import (
 from .catalogue import Catalogue
 from .coefficients import Coefficients
 from .correlated import Correlated
-from .knowledge_gradient import ALIGNED, expected_maximum
 from .parts import Blocks, Factored, Readings
 from .proofs import revealable
 from .symmetry import ArmKeys, Symmetry
@@ -49,12 +51,11 @@ BOUNDING_NUMBERS = 2**16
 
 
 @lru_cache(maxsize=8)
-def _coefficients(structure: Structure, device: torch.device) -> dict[str, Coefficients]:
+def _coefficients(structure: Structure, device: torch.device) -> list[Coefficients]:
     assert not isinstance(structure.utility, Declined)
     moves = structure.utility[1]
-    blocks = {name: moves[g.columns] * (g.columns >= 0)[..., None] for name, g in structure.groups.items()}
-    blocks["noise"] = np.zeros((1, 1, moves.shape[1]))
-    return {name: Coefficients(torch.from_numpy(values).to(device)) for name, values in blocks.items()}
+    blocks = [moves[group.linear] * (group.linear >= 0)[..., None] for group in (*structure.groups.values(), NO_LATENT)]
+    return [Coefficients(torch.from_numpy(values).to(device)) for values in blocks]
 
 
 @dataclass(frozen=True)
@@ -69,34 +70,23 @@ class ProductBeliefs(Factored, Listing, Keyed, Lookahead, Bounded, Possibilities
         """A batch of one. With `correlated`, readings may tie together Gaussian coordinates that are now apart."""
         if not isinstance(posterior := origin.posterior, ConjugatePosterior):
             return Declined("the posterior is not conjugate")
-        structure, device, gaussian = posterior.structure, posterior.program.device, posterior.gaussian
+        structure, device, joints = posterior.structure, posterior.program.device, posterior.joints
         if isinstance(structure.utility, Declined):
             return structure.utility
-        if correlated and not ("normal" in posterior.families and gaussian.independent):
+        if correlated and not any(isinstance(joint, Gaussian) and joint.independent for joint in joints.values()):
             return Declined("no Gaussian coordinates are apart")
-        stakes = _coefficients(structure, device)
         offsets, moves = structure.utility
         if structure.problem.loss is None:  # a level that all decisions share would swamp small differences
             offsets = offsets - min(max(0, offsets.min()), offsets.max())
         expected = torch.from_numpy(offsets) + posterior.features() @ torch.from_numpy(moves)
-        parts: dict[str, Blocks | Correlated] = {}
-        for name, family in posterior.families.items():
-            if name == "normal" and (correlated or not gaussian.independent):
-                weights = stakes[name].by_decision[..., 0].cpu()
-                leader = weights[expected.argmax(-1)]  # subtracted first, as a lead can be far surer than its sides
-                common, leads = (gaussian.root.loadings(own).to(device) for own in (leader, weights - leader))
-                mean = torch.zeros_like(common)
-                parts[name] = Correlated(
-                    Readings(family, device, gaussian), common[0], leads, mean, mean[:, None][:, :0]
-                )
+        parts: list[Blocks | Correlated] = []
+        for (family, joint), stakes in zip(joints.items(), _coefficients(structure, device), strict=True):
+            if isinstance(joint, Gaussian) and (correlated or not joint.independent):
+                weights = stakes.by_decision[..., 0].cpu()
+                parts.append(Correlated.of(Readings(family, device, joint), weights, expected.argmax(-1)))
             else:
-                normal = name == "normal"
-                state = (
-                    torch.stack([gaussian.mean, gaussian.root.scales[0] ** 2], -1) if normal else posterior.states[name]
-                )
-                parts[name] = Blocks(Readings(family, device), stakes[name], state.T[:, None].contiguous().to(device))
-        catalogue = Catalogue(structure, {name: part.readings for name, part in parts.items()}, device)
-        return cls(catalogue, tuple(parts.values()), expected.to(device))
+                parts.append(Blocks(Readings(family, device), stakes, joint.states.T[:, None].contiguous().to(device)))
+        return cls(Catalogue(structure, [part.readings for part in parts], device), tuple(parts), expected.to(device))
 
     @property
     def means(self) -> Tensor:
@@ -219,7 +209,8 @@ class ProductBeliefs(Factored, Listing, Keyed, Lookahead, Bounded, Possibilities
         return values
 
     def exact_myopic(self, option: int) -> bool:
-        return len(self.catalogue.kernels[option].readings) <= 1 or self.catalogue.listable(option)
+        readings = self.catalogue.kernels[option].readings
+        return (len(readings) == 1 and readings[0].family.overrides("myopic")) or self.catalogue.listable(option)
 
     def compound_myopic(self, option: int, points: int, seed: int, tails: bool = False) -> tuple[Tensor, bool]:
         """`[B]` myopic VOC of an option with several readings, and whether it is exact.
@@ -235,7 +226,7 @@ class ProductBeliefs(Factored, Listing, Keyed, Lookahead, Bounded, Possibilities
         engine = scrambled_sobol(len(readings), derive(seed))
         normals = torch.special.ndtri(engine.draw(points, dtype=torch.float64).clamp_min(1e-12)).to(options.device)
         normals, weights = _with_tails(normals) if tails else (normals, normals.new_full((points,), 1 / points))
-        if all(reading.family == "normal" for reading in readings):
+        if self.catalogue.kernels[option].gaussian:
             return self._vector_myopic(option, normals, weights)
         points, uniforms = len(normals), (torch.erfc(-normals / 2**0.5) / 2).clamp(1e-300, 1 - 1e-15)
         parents = torch.arange(len(self.expected), device=options.device).repeat_interleave(points)
@@ -320,7 +311,7 @@ class ProductBeliefs(Factored, Listing, Keyed, Lookahead, Bounded, Possibilities
         """The sum of each rival's greatest expected overtaking, given its mean and variance alone."""
         top, leader = self.expected.max(-1)
         gaps, variances = top[:, None] - self.expected, sum(part.spread(leader) for part in self.parts[:-1])
-        return (variances / ((variances + gaps**2).sqrt() + gaps + 1e-300)).sum(-1) / 2
+        return (variances / ((variances + gaps**2).sqrt() + gaps + 1e-300)).nan_to_num(torch.inf).sum(-1) / 2
 
     def _slack(self) -> Tensor:
         """`[B, 1]`, the rounding error that sums of utilities may carry."""
@@ -353,10 +344,9 @@ class ProductBeliefs(Factored, Listing, Keyed, Lookahead, Bounded, Possibilities
 
     def keyer(self, options: Tensor, costs: Tensor, symmetric: bool) -> Keyer:
         kernels = [self.catalogue.kernels[option] for option in options.tolist()]
-        parts = dict(zip(self.catalogue.readings, self.parts, strict=True))
         if symmetric and self.catalogue.uniform is not None and ArmKeys.applies(self):
             return ArmKeys(self, kernels, options, costs.tolist())
-        return Symmetry(parts, kernels, costs.tolist(), symmetric and bool(kernels))
+        return Symmetry(self.parts, kernels, costs.tolist(), symmetric and bool(kernels))
 
     def work(self, offered: int) -> Work:
         decisions = self.expected.shape[1]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...program.structure.readings import Kernel
+from ...conjugate.kernels import Kernel
 from .base import Possibilities
 from .parts import Blocks
 
@@ -16,10 +16,12 @@ def revealable(beliefs: Possibilities, kernels: Sequence[Kernel], options: Tenso
     partial = [
         r
         for r in readings
-        if r.family == "finite" and not r.terms[1].all() and r.terms[1].sum(0).max() > r.terms[1].max(0).min()
+        if r.family.tabular and not r.terms[1].all() and r.terms[1].sum(0).max() > r.terms[1].max(0).min()
     ]
     if partial:  # repeats may do it
-        return any(reading.family != "finite" for reading in readings) or _exhaustible(beliefs, kernels, options, parts)
+        return not all(r.family is partial[0].family for r in readings) or _exhaustible(
+            beliefs, kernels, options, parts
+        )
     stream = torch.Generator().manual_seed(0)
     after = beliefs.take(options.new_zeros(64))
     for option in options:
@@ -32,7 +34,7 @@ def revealable(beliefs: Possibilities, kernels: Sequence[Kernel], options: Tenso
 
 def _exhaustible(beliefs: Possibilities, kernels: Sequence[Kernel], options: Tensor, parts: Sequence[Blocks]) -> bool:
     """Whether seeing every outcome that a world allows certifies, in a sample of worlds, for finite readings."""
-    part = next(part for part in parts if part.family.name == "finite")
+    part = next(part for part in parts if part.family.tabular)
     possible = part.state[0].isfinite().double().cpu()
     truths = torch.multinomial(possible, 64, True, generator=torch.Generator().manual_seed(0))
     after = beliefs.take(options.new_zeros(64))

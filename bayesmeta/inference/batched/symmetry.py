@@ -5,7 +5,7 @@ one at each node. Swapping like terms of a sum or a maximum changes no value of 
 known matters only through its value. So each level hashes its terms without regard to order.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,9 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...conjugate.kernels import Kernel
 from ...core.seeds import derive
-from ...program.structure.readings import Kernel
-from ..families import FiniteFamily
 from .base import KeysAhead
 from .correlated import Correlated
 from .hashing import mix, salts
@@ -60,16 +59,13 @@ def _offer_keys(kernels: Sequence[Kernel], costs: Sequence[float]) -> list[int]:
 
 
 class ArmKeys(KeysAhead):
-    """Keys for Beta or Dirichlet arms. They are sums over the arms, so a child's follows from its parent's."""
+    """Keys for arms of a `counted` family. They are sums over the arms, so a child's follows from its parent's."""
 
     @staticmethod
     def applies(beliefs: Any) -> bool:
         """Whether each block has a decision to itself, and every computation can be repeated and summed."""
         part, catalogue = beliefs.parts[0], beliefs.catalogue
-        if (len(beliefs.parts), catalogue.uniform) != (2, 0) or part.readings.family.name not in (
-            "beta",
-            "dirichlet",
-        ):
+        if (len(beliefs.parts), catalogue.uniform) != (2, 0) or not part.readings.family.counted:
             return False
         pays = part.stakes.values.any(1)
         small = all(catalogue.outcome_count(option) <= 32 for option in range(len(catalogue.kernels)))
@@ -105,7 +101,7 @@ class ArmKeys(KeysAhead):
         arms = self.kinds + self._counted(part.state - self.fractions)
         own = mix(arms)
         others = own.sum(-1, keepdim=True) - own[:, blocks[0]]
-        added = self._counted(part.family.evidence([term[:, :, None] for term in terms], outcomes))
+        added = self._counted(part.family.evidence(state, [term[:, :, None] for term in terms], outcomes))
         return outcomes, probs, mix(arms[:, blocks[0], None] + added).add_(others[..., None])
 
 
@@ -113,20 +109,16 @@ class Symmetry:
     """Keys for the beliefs that descend from `parts`, when `kernels` are on offer at `costs`."""
 
     def __init__(
-        self,
-        parts: Mapping[str, Blocks | Correlated],
-        kernels: Sequence[Kernel],
-        costs: Sequence[float],
-        symmetric: bool,
+        self, parts: Sequence[Blocks | Correlated], kernels: Sequence[Kernel], costs: Sequence[float], symmetric: bool
     ) -> None:
-        self.device = next(iter(parts.values())).readings.device
-        blocks = [(name, b) for name, p in parts.items() if name != "noise" for b in range(p.keys().shape[1])]
-        touched = [{(r.family, r.block) for r in kernel.readings if r.family != "noise"} for kernel in kernels]
-        stakes = [part.stakes for part in parts.values() if isinstance(part, Blocks)]
+        self.device = parts[0].readings.device
+        blocks = [(part.readings.family, b) for part in parts[:-1] for b in range(part.keys().shape[1])]
+        number = {block: n for n, block in enumerate(blocks)}
+        touched = [{(r.family, r.block) for r in kernel.readings} & number.keys() for kernel in kernels]
+        stakes = [part.stakes for part in parts if isinstance(part, Blocks)]
         self.levels: list[tuple[Tensor, ...]] = []
         if not symmetric or len(stakes) < len(parts) or any(len(homes) > 1 for homes in touched):
             return
-        number = {block: n for n, block in enumerate(blocks)}
         homes = [number[next(iter(homes))] if homes else len(blocks) for homes in touched]
         self.homes, self.offers = self._tensor(homes), self._tensor(_offer_keys(kernels, costs))[:, None]
         coefficients = [block for stake in stakes[:-1] for block in stake.values.cpu().numpy()]
@@ -139,7 +131,7 @@ class Symmetry:
                 tangled[branch.tangled] = True
                 for block in (*branch.shared, *branch.tangled):
                     role = int(block) if tangled[block] else coefficients[block][:, branch.decisions[0]].tolist()
-                    kinds[block] = derive(0, blocks[block][0], role) | 1
+                    kinds[block] = derive(0, blocks[block][0].name, role) | 1
             children = [(child, n) for n, branch in enumerate(branches) for child in branch.children]
             widest = max(len(branch.decisions) for branch in branches)
             columns: list[Any] = [[np.resize(branch.decisions, widest) for branch in branches]]
@@ -165,7 +157,7 @@ class Symmetry:
         offers = self.offers if done is None else self.offers * ~done.T
         offered = offers.new_zeros(len(self.kinds) + 1, offers.shape[1]).index_add_(0, self.homes, offers)[:-1]
         live = offered != 0
-        if any(isinstance(part.family, FiniteFamily) for part in parts):
+        if any(part.family.tabular for part in parts):
             live = live & torch.cat([_uncertain(part) for part in parts], -1).T
         terms = mix((states.T.contiguous() + offered) * self.kinds) * (live | self.tangled)
         means = means.T.contiguous()
@@ -192,6 +184,6 @@ class Symmetry:
 
 
 def _uncertain(part: Blocks) -> Tensor:
-    if isinstance(part.family, FiniteFamily):
-        return part.family.possible(part.state).sum(-1) > 1
+    if part.family.tabular:
+        return part.state.isfinite().sum(-1) > 1
     return torch.ones_like(part.state[..., 0], dtype=torch.bool)

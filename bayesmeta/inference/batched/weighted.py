@@ -10,10 +10,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ...conjugate.knowledge_gradient import main_kinks
+from ...core.arrays import quantile_index
 from ...core.history import History, Label
 from ...core.outcomes import Layout
 from ...core.seeds import derive, generator
-from ..families import quantile_index
 from ..utility_table import best_value
 from .base import (
     Bounded,
@@ -30,7 +31,6 @@ from .base import (
     padded,
 )
 from .hashing import mix, row_keys, salts
-from .knowledge_gradient import main_kinks
 from .likelihoods import NEGLIGIBLE, LikelihoodTable, Tables, Tabulated
 
 # With fewer effective particles than this, a belief must be inferred afresh.

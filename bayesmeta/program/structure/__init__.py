@@ -1,1 +1,1 @@
-"""Finds closed forms in a plain Pyro program: conjugate blocks, linear-Gaussian kernels, linear utilities."""
+"""Proves how the values in a program depend on its latents, by tracing it on probe worlds."""

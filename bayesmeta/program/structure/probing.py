@@ -59,7 +59,8 @@ class Probed:
     values: torch.Tensor
     probes: Probes
     failure: str | None = None
-    draw: int | None = None
+    power: bool = False
+    drawn: bool = False
 
     @property
     def constant(self) -> bool:
@@ -83,6 +84,24 @@ class Probed:
         if (np.abs(misfit) > 1e-6 * (np.abs(offset).ravel() + np.abs(moves).sum(0))).any():
             raise Unstructured("a value is not linear in the latents")
         return offset, moves.reshape(self.probes.steps.shape + offset.shape)
+
+    @cached_property
+    def monomial(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each element in order: the feature x, factor c and exponent p that make it c * x**p.
+
+        Tracing has shown that it is a product of powers, so the random worlds are enough to tell which.
+        """
+        if self.power:
+            values, checks = self.values[-CHECK_ROWS:].reshape(CHECK_ROWS, -1).double().numpy(), self.probes.checks
+            with np.errstate(all="ignore"):
+                own, logs = np.log(values[1:] / values[0]), np.log(checks[1:] / checks[0])
+                angles = np.abs(own[0, :, None] * logs[1] - own[1, :, None] * logs[0]) / np.hypot(*logs)
+                features = np.nan_to_num(angles, nan=np.inf).argmin(1)
+                exponents = ((own * logs[:, features]).sum(0) / np.square(logs[:, features]).sum(0)).round(6)
+                factors = values / checks[:, features] ** exponents
+                if exponents.all() and (np.abs(factors / factors[0] - 1) < 1e-13).all():
+                    return features, factors[0], exponents
+        raise Unstructured(self.failure or "a value is not a power of one latent")
 
     def owners(self) -> tuple[np.ndarray, np.ndarray]:
         """For each element, the first and last finite latent it depends on. They differ if it has others."""
@@ -119,7 +138,9 @@ def probe(function: Callable[..., Sequence[torch.Tensor]], inputs: Sequence[Prob
 
     def traced(*values: torch.Tensor) -> list[torch.Tensor]:
         with tracer:
-            marked = [mark(v, Tag(failure=given.failure)) for v, given in zip(values, inputs, strict=True)]
+            marked = [
+                mark(v, Tag((), given.failure, power=given.power)) for v, given in zip(values, inputs, strict=True)
+            ]
             results.extend(function(*marked))
         tags.extend(map(tag_of, results))
         checked = [t for tag in tags for condition in tag.conditions for t in condition.inputs]
@@ -162,7 +183,7 @@ def probe(function: Callable[..., Sequence[torch.Tensor]], inputs: Sequence[Prob
             return Probed(result.detach().cpu()[None], probes)
         broken = None if tag.failure else next((c for c in tag.conditions if not holds(c)), None)
         failure = tag.failure or (broken and f"`{broken.operation}` makes it non-linear in the latents")
-        return Probed(batches[places[id(result)]], probes, failure or None, tag.draw)
+        return Probed(batches[places[id(result)]], probes, failure or None, tag.power, tag.drawn is not None)
 
     return [judged(result, tag) for result, tag in zip(results, tags, strict=True)]
 

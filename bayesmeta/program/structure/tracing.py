@@ -3,6 +3,8 @@
 A value is *additive* when it is affine in the continuous latents, plus any function of one finite latent at a
 time. Numbers alone can't show that: they miss a `clamp` far in the tail. So each operation that could break it
 leaves a `Condition` on its inputs, to be checked on their exact coefficients.
+
+Two narrower forms are followed as well: a product of *powers* of positive latents, and a rearrangement of *draws*.
 """
 
 from collections.abc import Callable, Iterator
@@ -29,16 +31,19 @@ _VIEWS = _CASTS | _names(
     broadcast_to broadcast_tensors t transpose permute movedim swapaxes narrow select split chunk unbind iter
     diagonal atleast_1d atleast_2d pos positive"""
 )
-_LINEAR = _VIEWS | _names(
-    """add radd sub rsub subtract neg negative sum mean cumsum diff trace stack cat concat concatenate hstack
-    vstack column_stack repeat tile flip roll diag tril triu pad zeros_like ones_like new_zeros new_ones"""
+_STACKS = _names("stack cat concat concatenate hstack vstack column_stack")
+_LINEAR = (_VIEWS | _STACKS) | _names(
+    """add radd sub rsub subtract neg negative sum mean cumsum diff trace repeat tile flip roll diag tril triu pad
+    zeros_like ones_like new_zeros new_ones"""
 )
+_PRODUCTS, _QUOTIENTS = _names("mul rmul multiply"), _names("div truediv true_divide divide")
+_POWERS = _names("pow sqrt rsqrt square reciprocal rdiv rtruediv")
 # Linear in their first argument; the others are indices or masks.
 _SELECTING = _names("getitem index_select gather take take_along_dim repeat_interleave")
 _CONTRACTING = _names("matmul rmatmul mm mv bmm dot inner outer einsum tensordot linear linalg_vecdot kron")
-_POINTWISE = _names(
-    """abs exp expm1 log log1p sqrt square pow rpow sigmoid logit tanh relu softplus clamp clamp_min clamp_max
-    clip maximum minimum sign floor ceil round remainder mod floordiv floor_divide reciprocal rdiv rtruediv eq ne
+_POINTWISE = _POWERS | _names(
+    """abs exp expm1 log log1p rpow sigmoid logit tanh relu softplus clamp clamp_min clamp_max
+    clip maximum minimum sign floor ceil round remainder mod floordiv floor_divide eq ne
     lt le gt ge and or xor invert bitwise_and bitwise_or bitwise_xor bitwise_not logical_and logical_or
     logical_xor logical_not bool where"""
 )
@@ -62,7 +67,8 @@ class Tag:
 
     conditions: tuple[Condition, ...] = ()
     failure: str | None = None
-    draw: int | None = None  # the tensor is this discrete site's value, at most cast
+    drawn: type[int] | type[float] | None = None  # each element is a draw, and all those are such numbers
+    power: bool = False  # each element is a constant times powers of positive latents
     fresh: bool = False  # no input shares its memory, so writing to it is harmless
 
 
@@ -100,13 +106,33 @@ def _rule(name: str, args: Any, kwargs: Any, inputs: list[torch.Tensor], output:
         return "whole"  # sums of booleans saturate, and integers round
     if name in _LINEAR:
         return None
-    if name in ("mul", "rmul", "multiply"):
+    if name in _PRODUCTS:
         return None if len(inputs) == 1 else "product"
-    if name in ("div", "truediv", "true_divide", "divide") and len(args) == 2 and not kwargs:
+    if name in _QUOTIENTS and len(args) == 2 and not kwargs:
         return None if only_first else "quotient"
     if name in _CONTRACTING and len(inputs) <= 2:
         return None if len(inputs) == 1 else "contraction"
     return "whole"
+
+
+def _forms(
+    name: str, args: Any, kwargs: Any, inputs: list[torch.Tensor], tags: list[Tag], dtype: torch.dtype
+) -> tuple[type[int] | type[float] | None, bool]:
+    """The `drawn` and `power` of an operation's result."""
+    if not (tags[0].drawn or tags[0].power):
+        return None, False
+    first, real = bool(args) and inputs[0] is args[0], dtype in (torch.float32, torch.float64)
+    if name in _STACKS and args:
+        moved = len(inputs) == len(args[0])  # a constant could pass for a draw's serial number
+    elif first and (name in _VIEWS - _SELECTING or (name in _SELECTING and len(inputs) == 1)):
+        moved, tags = True, tags[:1]
+    elif (name in _POWERS and first and len(inputs) == 1) or (name in _PRODUCTS | _QUOTIENTS and not kwargs):
+        moved = False
+    else:
+        return None, False
+    kinds = {tag.drawn for tag in tags}
+    kept = moved and None not in kinds and (real or (kinds == {int} and dtype in (torch.int32, torch.int64)))
+    return (float if float in kinds else int) if kept else None, real and all(tag.power for tag in tags)
 
 
 class Tracer(TorchFunctionMode):
@@ -137,9 +163,7 @@ class Tracer(TorchFunctionMode):
         tags = [tag_of(tensor) for tensor in inputs]
         if name == "broadcast_tensors":
             for source, output in zip(args, result, strict=True):
-                mark(output, replace(tag_of(source), draw=None, fresh=False))
-        elif name in _CASTS and outputs and tags[0].draw is not None and outputs[0].dtype != torch.bool:
-            mark(outputs[0], tags[0])
+                mark(output, replace(tag_of(source), drawn=None, fresh=False))
         elif outputs and (in_place or outputs[0] is not inputs[0]):
             rule = _rule(name, args, kwargs, inputs, outputs[0])
             conditions = dict.fromkeys(condition for tag in tags for condition in tag.conditions)
@@ -153,8 +177,9 @@ class Tracer(TorchFunctionMode):
                 for tensor, tag in zip(inputs, tags, strict=True):
                     mark(tensor, replace(tag, fresh=False))
             failure = next((tag.failure for tag in tags if tag.failure), None)
+            forms = _forms(name, args, kwargs, inputs, tags, outputs[0].dtype)
             for output in outputs:
-                mark(output, Tag(tuple(conditions), failure, fresh=name not in _VIEWS))
+                mark(output, Tag(tuple(conditions), failure, *forms, fresh=name not in _VIEWS))
         elif name == "setitem" or "out" in kwargs:
             self.failure = "an element is assigned in place"
         return result

@@ -5,13 +5,13 @@ Parameters end in a dimension of size 1, along which the counts go.
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from .stirling import TINY, deviance, remainder, shape_divergence
+from .family import beyond
+from .knowledge_gradient import kinks
 
 # Enough for `graded` to sum a smooth term to about 1e-12.
 NODES = 256
@@ -117,105 +117,26 @@ class Counts(ABC):
         counts, weights = graded(low, high)
         return (self.log_prob(counts).exp_() * weights * beyond(sides * self.surplus(counts), distances)).sum(-1)
 
+    def expected_gain(self, gaps: Tensor, slopes: Tensor, tails: bool) -> Tensor:
+        """`[B, M]`, the expected maximum of zero and the lines `slopes * (count - mean) - gaps`, `[B, M, G]`."""
+        gaps = gaps.expand_as(slopes)
+        if (listed := self.listed(NODE_COST * NODES)) is None:
+            return self._by_kinks(gaps.flatten(0, 1), slopes.flatten(0, 1)).view(gaps.shape[:2])
+        moves = self.surplus(listed[0])[..., None] * slopes[:, :, None]
+        values = (listed[1] * beyond(moves, gaps[:, :, None]).amax(-1)).sum(-1)
+        if tails:  # redo those to which the counts left out could add a visible share
+            reach = self.reach[..., 0]
+            faint = (values < 1e-7 * reach * slopes.abs().amax(-1)) & (reach < self.most[..., 0])
+            if len(rows := faint.flatten().nonzero()[:, 0]):
+                values[faint] = self.take(rows)._by_kinks(gaps[faint], slopes[faint])
+        return values
 
-def beyond(moves: Tensor, gaps: Tensor) -> Tensor:
-    """max(0, moves - gaps), where a move that only closes its gap gains nothing, however it is rounded."""
-    gains = moves - gaps
-    return gains.mul_(gains > 1e-11 * gaps)
-
-
-@dataclass(frozen=True)
-class NegativeBinomial(Counts):
-    """Poisson counts whose mean is Gamma, with that `shape` and a scale of `odds`; `exposure` times the rate."""
-
-    shape: Tensor
-    odds: Tensor
-    exposure: Tensor
-
-    @property
-    def mean(self) -> Tensor:
-        return self.shape * self.odds
-
-    @property
-    def most(self) -> Tensor:
-        return self.odds.new_tensor([math.inf])
-
-    @property
-    def reach(self) -> Tensor:
-        return 9 * (self.mean * (1 + self.odds)).sqrt() + 36 * (1 + self.odds)
-
-    @property
-    def step(self) -> Tensor:
-        return self.odds / (self.exposure * (1 + self.odds))
-
-    def ratio(self, counts: Tensor) -> Tensor:
-        return (counts - 1).add_(self.shape).div_(counts).mul_(self.odds / (1 + self.odds))
-
-    def log_prob(self, counts: Tensor) -> Tensor:
-        shape, counts = self.shape, counts.clamp_min(TINY)
-        total = shape + counts
-        share = total / (1 + self.odds)
-        logs = (shape / (2 * math.pi * counts * total)).log() / 2
-        logs -= deviance(counts, share * self.odds) + deviance(shape, share)
-        return logs + remainder(total) - remainder(counts) - remainder(shape)
-
-    def divergence(self, counts: Tensor) -> Tensor:
-        total = self.shape + counts
-        return deviance(self.shape, total / (1 + self.odds)) + shape_divergence(total, self.shape)
-
-
-@dataclass(frozen=True)
-class BetaBinomial(Counts):
-    """Successes in `trials` at a Beta(a, b) rate. A `sign` of -1 means that the block's own rate is 1 less that."""
-
-    trials: Tensor
-    a: Tensor
-    b: Tensor
-    sign: Tensor
-
-    @property
-    def mean(self) -> Tensor:
-        return self.trials * self.a / (self.a + self.b)
-
-    @property
-    def most(self) -> Tensor:
-        return self.trials
-
-    @property
-    def reach(self) -> Tensor:
-        total = self.a + self.b
-        variance = self.mean * self.b * (total + self.trials) / (total * (total + 1))
-        return 10 * variance.sqrt() + 40 * (1 + self.trials / total)
-
-    @property
-    def step(self) -> Tensor:
-        return self.sign / (self.a + self.b + self.trials)
-
-    def surplus(self, counts: Tensor) -> Tensor:
-        total = self.a + self.b  # a mean close to `trials` has lost the digits that matter
-        return counts * (self.b / total) - (self.trials - counts) * (self.a / total)
-
-    def ratio(self, counts: Tensor) -> Tensor:
-        rest = self.trials - counts
-        return (counts - 1).add_(self.a).mul_(rest + 1).div_(counts * (self.b + rest))
-
-    def log_prob(self, counts: Tensor) -> Tensor:
-        before, trials = self.a + self.b, self.trials.clamp_min(TINY)
-        after = before + trials
-        logs = (2 * math.pi * trials * after / before).log() / 2 + remainder(trials) + remainder(before)
-        logs = logs - remainder(after)
-        for shape, own in ((self.a, counts), (self.b, self.trials - counts)):
-            own = own.clamp_min(TINY)
-            total = shape + own
-            logs = logs + (shape / (2 * math.pi * own * total)).log() / 2
-            logs -= deviance(own, total * (trials / after)) + deviance(shape, total * (before / after))
-            logs += remainder(total) - remainder(own) - remainder(shape)
-        return logs.masked_fill(self.trials == 0, 0)
-
-    def divergence(self, counts: Tensor) -> Tensor:
-        before = self.a + self.b
-        after = before + self.trials
-        shapes = torch.stack([self.a, self.b])
-        totals = shapes + torch.stack([counts, self.trials - counts])
-        parts = deviance(shapes, totals * (before / after)) + shape_divergence(totals, shapes)
-        return parts.sum(0) - shape_divergence(after, before)
+    def _by_kinks(self, gaps: Tensor, slopes: Tensor) -> Tensor:
+        """The same for lines `[Q, G]`, as a tail sum for each kink."""
+        rows, drops, rises = kinks(*(torch.nn.functional.pad(x, (0, 1)) for x in (gaps, slopes)))  # the leader's line
+        values = gaps.new_zeros(len(gaps))
+        for some in rises.nonzero()[:, 0].split(2**17 // NODES) if rises.any() else ():
+            places = (drops[some] / rises[some])[:, None]
+            tails = self.take(rows[some]).excess(1 - 2.0 * (places < 0), places.abs())
+            values.index_add_(0, rows[some], rises[some] * tails)
+        return values

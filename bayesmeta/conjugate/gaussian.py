@@ -1,13 +1,17 @@
-"""A Gaussian posterior in square-root form, which stays accurate for vague priors and exact reveals."""
+"""Conditioning a Gaussian on a linear reading.
+
+`scalar_update` does it for one independent coordinate, in constant time. `SquareRoot` does it for tied ones, and stays
+accurate for vague priors and exact reveals.
+"""
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..core.errors import HistoryError
-from ..program.structure.readings import Reading
-from .families import REVEAL_TOLERANCE, NormalFamily
+from .family import REVEAL_TOLERANCE, Reading, Terms
 
 # A sum that has cancelled to this share of its terms is rounding. Reveals that nearly repeat each other magnify
 # that, so a whole function is known exactly at a larger share.
@@ -15,6 +19,25 @@ ROUNDING, KNOWN = 1e-14, 1e-10
 # Subtraction can leave this share of a prior variance, and still give it to many digits.
 MILD = 1e-8
 MAX_RECENT = 64
+
+
+def scalar_update(state: Tensor, terms: Terms, outcome: Tensor) -> Tensor:
+    """The (mean, variance) of x after an outcome from Normal(offset + weight * x, variance `noise`)."""
+    (mean, variance), (weight, offset, noise) = state.unbind(-1), terms
+    total = weight**2 * variance + noise
+    share = torch.where(total > 0, variance / total, 0.0)
+    left = torch.where(total > 0, share * noise, variance)
+    return torch.stack([mean + share * weight * (outcome - offset - weight * mean), left], -1)
+
+
+def standard_shift(state: Tensor, terms: Terms) -> Tensor:
+    """The standard deviation of the change that `scalar_update` makes to the mean."""
+    variance, noise = state[..., 1], (terms[2] / terms[0] ** 2).nan_to_num(torch.inf, torch.inf)
+    return (variance + (noise + 1e-300)).rsqrt_().mul_(variance)
+
+
+def gaussian_information(signal: Tensor, noise: Tensor) -> Tensor:
+    return (signal / noise).nan_to_num(0, torch.inf).log1p() / 2
 
 
 @dataclass(frozen=True)
@@ -123,7 +146,7 @@ class SquareRoot:
 
 @dataclass(frozen=True)
 class Gaussian:
-    """The law of `mean + T @ z` for standard Normal z, where T is `root`."""
+    """The `Joint` of the Normal family: the law of `mean + T @ z` for standard Normal z, where T is `root`."""
 
     mean: Tensor
     root: SquareRoot
@@ -137,10 +160,22 @@ class Gaussian:
     def independent(self) -> bool:
         return self.root.is_diagonal
 
-    def conditioned(self, reading: Reading, value: float, repeats: int = 1) -> "Gaussian":
-        """The posterior after `repeats` readings whose mean, less the earlier elements' part, is `value`."""
-        weights, offset, noise = self.mean.new_tensor(reading.terms[0]), reading.terms[1], reading.terms[2]
-        noise /= repeats
+    @property
+    def states(self) -> Tensor:
+        return torch.stack([self.mean, self.root.scales[0] ** 2], -1)
+
+    def features(self, variates: Tensor | None = None) -> Tensor:
+        return (self.mean[None] if variates is None else self.mean + self.root.deviations(variates[..., 0]))[..., None]
+
+    def absorbed(self, reading: Reading, outcomes: np.ndarray) -> "Gaussian":
+        if reading.terms[2] > 0:
+            return self._conditioned(reading, outcomes.mean(), reading.terms[2] / len(outcomes))
+        for value in dict.fromkeys(outcomes.tolist()):
+            self = self._conditioned(reading, value, 0.0)
+        return self
+
+    def _conditioned(self, reading: Reading, value: float, noise: float) -> "Gaussian":
+        weights, offset = self.mean.new_tensor(reading.weights), reading.terms[1]
         loading = self.root.loadings(weights[None])
         signal, expected = float(loading.norm()) ** 2, offset + float(weights @ self.mean)
         scale, size = (0.0, 0.0) if noise else (float(weights.norm()), float(weights.abs() @ self.mean.abs()))
@@ -151,15 +186,15 @@ class Gaussian:
         if self.independent and reading.block >= 0:
             block, mean, scales = reading.block, self.mean.clone(), self.root.scales.clone()
             state = torch.stack([mean[block], scales[0, block] ** 2])
-            terms = mean.new_tensor([reading.terms[0][block], offset, noise])
-            mean[block], variance = NormalFamily().updated(state, terms.unbind(), mean.new_tensor(value))
+            terms = mean.new_tensor([reading.terms[0], offset, noise])
+            mean[block], variance = scalar_update(state, terms.unbind(), mean.new_tensor(value))
             scales[0, block] = variance.sqrt()
             return Gaussian(mean, SquareRoot.diagonal(scales))
         # Settling a faint doubt magnifies the outcome's own rounding, so leave later reveals room to correct that.
         blur = noise or (ROUNDING * size / 10) ** 2 * (signal < (REVEAL_TOLERANCE * min(scale, size)) ** 2)
         total, gain = signal + blur, self.root.deviations(loading)
         mean = self.mean.add(gain[0], alpha=(value - expected) / total)
-        if 0 < noise < MILD * (reading.terms[0] @ reading.terms[0]):
+        if 0 < noise < MILD * float(weights @ weights):
             root, loading = self.root.gathered(loading)
             return Gaussian(mean, root.reflected(loading, noise, MAX_RECENT))
         root = self.root.less(gain.div_(total + (total * blur) ** 0.5), loading, noise == 0)  # Potter's update

@@ -1,0 +1,155 @@
+"""Describes a kernel's outcome as conjugate readings, one for each of its numbers."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..core.outcomes import Layout
+from ..program.structure.probing import Probed
+from ..program.structure.sites import gaussian_value, parameters, standardised
+from ..program.structure.tracing import Tag, Unstructured, mark
+from .blocks import Additive, Draw, Group
+from .family import ConjugateFamily, Reading
+from .finite import NO_LATENT, NOISE
+
+MAX_OUTCOME_WIDTH = 1_024
+
+
+class MoreNoise(Unstructured):
+    """A kernel has more Normal sites than the probes had room for."""
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """What a computation shows at some history."""
+
+    layout: Layout
+    readings: tuple[Reading, ...]
+
+    @cached_property
+    def key(self) -> Any:
+        return self.layout, tuple((reading.block, reading.signature) for reading in self.readings)
+
+    @property
+    def gaussian(self) -> bool:
+        """Whether the whole outcome is linear in a joint Gaussian."""
+        return all(reading.family.gaussian for reading in self.readings)
+
+    @cached_property
+    def pooled(self) -> "Kernel":
+        """A kernel of the same myopic VOC and information, with one reading for each block that allows it."""
+        if len(self.readings) < 2 or any(reading.mix is not None for reading in self.readings):
+            return self  # a mix refers to earlier numbers by their places
+        homes = defaultdict(list)
+        for reading in self.readings:
+            homes[reading.family, reading.block].append(reading)
+        readings: list[Reading] = []
+        for home, own in homes.items():
+            terms = home[0].pooled([reading.terms for reading in own])
+            readings += own if terms is None else [Reading(*home, terms)]
+        return Kernel(self.layout, tuple(readings)) if len(readings) < len(self.readings) else self
+
+
+class Reader:
+    """Hands each number of a probed outcome to the family of the block that it depends on."""
+
+    def __init__(self, groups: Mapping[ConjugateFamily, Group], features: int) -> None:
+        self.groups, self.features = {NOISE: NO_LATENT, **groups}, features
+        self.kinds = {kind for family in self.groups for kind in family.likelihoods}
+        self.home = {
+            column: (family, block)
+            for family, group in groups.items()
+            for block, columns in enumerate(group.columns.tolist())
+            for column in columns
+        }
+
+    def draw(self, draw: Draw) -> Reading:
+        homes = {self.home.get(feature) for feature in draw.moved()} or {(NOISE, 0)}
+        if len(homes) > 1 or (home := homes.pop()) is None:
+            raise Unstructured("an outcome depends on several latents at once")
+        family, block = home
+        draw = replace(draw, columns=self.groups[family].columns[block])
+        if draw.kind not in family.likelihoods or (terms := family.read(draw)) is None:
+            raise Unstructured(f"its {draw.kind.__name__} outcome is not conjugate to the prior")
+        return Reading(family, block, terms)
+
+    def values(self, values: dict[int, Additive]) -> dict[int, Reading]:
+        readings: dict[int, Reading] = {}
+        for family, group in self.groups.items():
+            readings |= family.read_values(group, {place: values[place] for place in values if place not in readings})
+        if len(readings) < len(values):
+            raise Unstructured("its outcome is neither linear in Gaussian latents nor a function of a discrete one")
+        return readings
+
+
+class Call:
+    """One probed run of a kernel: supplies its sites, then turns what it returned into readings.
+
+    It adds the tensors that it needs probed to `record`, and keeps their positions there.
+    """
+
+    def __init__(self, record: list[torch.Tensor], noise: torch.Tensor, used: int = 0) -> None:
+        self.record, self.noise, self.used = record, noise, used
+        self.draws: list[tuple[type, dict[str, int], int, int]] = []
+        self.scales: list[int] = []
+
+    def supply(self, name: str, law: Any, observed: Any) -> torch.Tensor:
+        shape = law.batch_shape + law.event_shape
+        if observed is not None:
+            raise Unstructured(f"site {name!r} is observed inside the kernel")
+        slots, count = recorded(self.record, parameters(law)), math.prod(shape)
+        if standardised(law):
+            start, self.used = self.used, self.used + count
+            if self.used > len(self.noise):
+                raise MoreNoise("its outcome is too long")
+            self.scales += slots.values()
+            return gaussian_value(law, self.noise[start : self.used])
+        if law.event_shape:
+            raise Unstructured(f"the elements of site {name!r} are drawn together")
+        # Each draw stands as its serial number, which shows where the outcome has put it.
+        dtype = torch.long if isinstance(law, torch.distributions.Categorical) else torch.float64
+        serials = self.noise.new_full(shape, len(self.draws), dtype=dtype)
+        serials = serials + torch.arange(count).view(shape) if count > 1 else serials
+        self.draws += [(type(law), slots, element, count) for element in range(count)]
+        return mark(serials, Tag((), f"the draw at {name!r} is transformed", int if law.support.is_discrete else float))
+
+    def finish(self, outcome: Any) -> None:
+        self.layout = Layout.of(outcome)
+        self.parts = recorded(self.record, Layout.tensors(outcome)).values()
+
+    def kernel(self, found: list[Probed], reader: Reader) -> Kernel:
+        if self.layout.width > MAX_OUTCOME_WIDTH:
+            raise Unstructured("its outcome is too long")
+        if not all(found[slot].constant and (found[slot].affine[0] >= 0).all() for slot in self.scales):
+            raise Unstructured("the scale of its noise is uncertain or negative")
+        readings: dict[int, Reading] = {}
+        values: dict[int, Additive] = {}
+        unreturned = dict(enumerate(self.draws))
+        for part in (found[slot] for slot in self.parts):
+            start = len(readings) + len(values)
+            if not part.drawn:
+                offsets, moves = part.affine
+                pairs = zip(offsets.ravel(), moves.reshape(len(moves), offsets.size).T, strict=True)
+                for place, (offset, own) in enumerate(pairs, start):
+                    values[place] = Additive(offset, own[: reader.features], own[reader.features :])
+                continue
+            for place, serial in enumerate(part.values[0].flatten().tolist(), start):
+                if serial not in unreturned:
+                    raise Unstructured("it shows one draw twice")
+                kind, slots, element, count = unreturned.pop(serial)
+                given = {name: found[slot] for name, slot in slots.items()}
+                readings[place] = reader.draw(Draw(kind, given, element, count, np.zeros(0)))
+        readings |= reader.values(values) if values else {}
+        return Kernel(self.layout, tuple(readings[place] for place in range(self.layout.width)))
+
+
+def recorded(record: list[torch.Tensor], tensors: Mapping[Any, torch.Tensor]) -> dict[Any, int]:
+    """Add `tensors` to `record`, and give their positions."""
+    record.extend(tensors.values())
+    return {name: slot for slot, name in enumerate(tensors, len(record) - len(tensors))}
