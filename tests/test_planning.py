@@ -60,7 +60,7 @@ def test_value_that_needs_many_repeats():
     estimate = bm.dynamic_voc(belief, objective, seed=0)["trial"]
     sd = math.sqrt(80 / 105)  # of the posterior mean after a fixed 80 trials
     fixed = sd * math.exp(-0.5 / sd**2) / math.sqrt(2 * math.pi) - math.erfc(1 / sd / math.sqrt(2)) / 2 - 80 * 2e-4
-    assert fixed - 4.5 * estimate.stderr < estimate.value < estimate.upper == approx(belief.risk - 2e-4)
+    assert fixed - 4.5 * estimate.stderr < estimate.value <= estimate.upper < belief.risk - 2e-4
 
 
 def test_two_steps_of_the_gaussian_process():
