@@ -133,7 +133,7 @@ def kinds_asked_for():
 
 def test_no_caller_asks_for_a_concrete_kind():
     # The closed form alone asks: whether it applies to a posterior, and which of its own parts are blocks.
-    assert {found for found in kinds_asked_for() if found[0] not in ("product.py", "regret.py", "symmetry.py")} == set()
+    assert {found for found in kinds_asked_for() if found[0] != "product.py"} == set()
 
 
 def test_an_error_carries_the_step_that_it_blames():

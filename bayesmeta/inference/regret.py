@@ -1,6 +1,6 @@
 """The expected simple regret, E max U - max E U, of a conjugate posterior with a linear utility."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -14,26 +14,26 @@ from .overtaking import Arm, arms_regret
 
 MAX_ATOMS = 200_000
 Atoms = tuple[np.ndarray, np.ndarray]  # sorted values, and their probabilities
+Block = tuple[Blocks, np.ndarray, np.ndarray, np.ndarray]  # its part, state, expected features and coefficients
 
 
-def exact_regret(parts: Any, means: torch.Tensor) -> Estimate | None:
-    """By sums or quadrature: for arms, for trees of finite rewards and along one Gaussian direction."""
-    gaps = means.max() - means
-    for method in (_along_one_direction, _of_finite_tree, _of_arms):
-        if (value := method(parts, gaps.cpu().numpy())) is not None:
-            return value if isinstance(value, Estimate) else Estimate(value, exact=True)
-    return None
+def exact_regret(
+    parts: Sequence[Blocks | Correlated], blocks: Sequence[Blocks], means: torch.Tensor
+) -> Estimate | None:
+    """By sums or quadrature: along one Gaussian direction, and if all `parts` are `blocks`, for trees and arms."""
+    gaps = (means.max() - means).cpu().numpy()
+    value = _along_one_direction(parts, gaps)
+    if value is None and len(blocks) == len(parts):
+        each = [block for part in blocks for block in _each_block(part)]
+        if (value := _of_finite_tree(each, gaps)) is None:
+            return _of_arms(each, gaps)
+    return None if value is None else Estimate(value, exact=True)
 
 
-def _along_one_direction(parts: Any, gaps: np.ndarray) -> float | None:
+def _along_one_direction(parts: Sequence[Blocks | Correlated], gaps: np.ndarray) -> float | None:
     if len(parts) > 1 or not parts[0].readings.family.gaussian:
         return None
-    (part,), leader = parts, gaps.argmin()
-    if isinstance(part, Correlated):
-        leads = (part.loadings - part.loadings[leader]).cpu()
-    else:
-        weights = part.stakes.by_decision[..., 0]
-        leads = ((weights - weights[leader]) * part.state[0, :, 1].sqrt()).cpu()
+    leads = parts[0].normal_leads(int(gaps.argmin())).cpu()
     longest = leads[leads.norm(dim=-1).argmax()]
     direction = longest / longest.norm().clamp_min(1e-300)
     slopes = leads @ direction
@@ -42,24 +42,14 @@ def _along_one_direction(parts: Any, gaps: np.ndarray) -> float | None:
     return float(expected_maximum(torch.from_numpy(gaps), slopes))
 
 
-def _blocks(parts: Any) -> list[tuple[Blocks, np.ndarray, np.ndarray, np.ndarray]] | None:
-    """For each independent block: its part, state, expected features `[K]` and coefficients `[K, D]`."""
-    if not all(isinstance(part, Blocks) for part in parts):
-        return None
-    return [
-        (part, *arrays)
-        for part in parts
-        for arrays in zip(
-            *(x.cpu().numpy() for x in (part.state[0], part.family.features(part.state[0]), part.stakes.values)),
-            strict=True,
-        )
-    ]
+def _each_block(part: Blocks) -> list[Block]:
+    arrays = (x.cpu().numpy() for x in (part.state[0], part.family.features(part.state[0]), part.stakes.values))
+    return [(part, state, features, stakes) for state, features, stakes in zip(*arrays, strict=True)]
 
 
-def _of_finite_tree(parts: Any, gaps: np.ndarray) -> float | None:
+def _of_finite_tree(blocks: list[Block], gaps: np.ndarray) -> float | None:
     """As a sum of positive terms, one for each maximum on the leader's path, so that a tiny regret survives."""
-    blocks = _blocks(parts)
-    if blocks is None or not all(part.family.tabular for part in parts):
+    if not all(part.family.tabular for part, *_ in blocks):
         return None
     leader, regrets, terms = int(gaps.argmin()), [], []
     for _, _, probs, coefficients in blocks:
@@ -110,11 +100,10 @@ def _maximum(rival: Atoms, holder: Atoms) -> tuple[np.ndarray, np.ndarray, float
     return values, probs + rivals * held, (values[1:] - values[:-1]) @ (held[:-1] * above)
 
 
-def _of_arms(parts: Any, gaps: np.ndarray) -> Estimate | None:
+def _of_arms(blocks: list[Block], gaps: np.ndarray) -> Estimate | None:
     """By quadrature, when each decision depends on at most one continuous scalar block."""
-    blocks = _blocks(parts)
-    found = [part.family.marginal(state) for part, state, *_ in blocks or ()]
-    if blocks is None or not (marginals := [own for own in found if own]) or len(marginals) < len(blocks):
+    found = [part.family.marginal(state) for part, state, *_ in blocks]
+    if not (marginals := [own for own in found if own]) or len(marginals) < len(blocks):
         return None
     slopes = np.array(
         [coefficients[0] * slope for (*_, coefficients), (_, slope) in zip(blocks, marginals, strict=True)]

@@ -15,7 +15,7 @@ from .batching import Guarded, Mapper
 from .changes.generators import no_own_draws
 from .observers import MAX_MARGINS, Margins
 from .prior import Prior
-from .rows import columns, distinct_rows, rounded
+from .rows import columns, distinct_rows, firsts, rounded
 from .sandbox import sandbox
 from .sites import as_tensors, check_repeatable, only_site_randomness, run
 from .worlds import Worlds
@@ -127,7 +127,7 @@ class Functions:
                 "`torch.bucketize(theta, edges)`."
             )
         distinct, classes = distinct_rows(rounded(values))
-        first = classes.new_zeros(len(distinct)).scatter(0, classes, torch.arange(len(worlds), device=self.device))
+        first = firsts(classes)
         chosen = tree_map(
             lambda leaf: (rounded(leaf[first]) if leaf.is_floating_point() else leaf[first]).cpu(), result
         )

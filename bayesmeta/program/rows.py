@@ -13,9 +13,13 @@ def distinct_rows(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     for number, column in enumerate(rows.unbind(1)):  # many times quicker than unique(dim=0)
         values, codes = column.unique(return_inverse=True)
         groups = (groups * len(values) + codes).unique(return_inverse=True)[1] if number else codes
-    positions = torch.arange(len(rows), device=rows.device)
-    first = groups.new_zeros(int(groups.max()) + 1).scatter_reduce(0, groups, positions, "amin", include_self=False)
-    return rows[first], groups
+    return rows[firsts(groups)], groups
+
+
+def firsts(groups: torch.Tensor) -> torch.Tensor:
+    """Where each of 0, 1, 2, ... first stands in `groups [N]`, such as the inverse that `unique` returns."""
+    positions, count = torch.arange(len(groups), device=groups.device), int(groups.max()) + 1 if len(groups) else 0
+    return groups.new_zeros(count).scatter_reduce(0, groups, positions, "amin", include_self=False)
 
 
 def columns(values: Any) -> torch.Tensor:

@@ -11,6 +11,7 @@ from ..inference.batched.base import Lookahead, required
 from ..inference.batched.hashing import mix
 from ..inference.batched.parts import Factored
 from ..inference.batched.state import State
+from ..program.rows import firsts
 from .repeats import MAX_TRIALS, Coins, later_signal_value
 
 # The numbers that one row may touch in listing the outcomes of repeats. The slots share it,
@@ -81,15 +82,11 @@ def _of_others(state: State, price: float, wanted: Tensor) -> Tensor:
         later = [own for p in pieces if (own := _listed(state.take(rows[p]), slots[p], price, allowance)) is not None]
         if len(later) == len(pieces):
             return values.index_put((rows, slots), torch.cat(later), accumulate=True)
-    if _has_normal_approximation(state):
+    if state.has_signals:
         kinks = (x.expand(*wanted.shape, *x.shape[2:])[rows, slots] for x in state.normal_approximation())
         charges = price * state.actions.costs.expand_as(wanted)[rows, slots]
         values[rows, slots] += later_signal_value(*kinks, charges, _runs_left(state)[rows, slots])  # type: ignore[call-arg]
     return values
-
-
-def _has_normal_approximation(state: State) -> bool:
-    return isinstance(state.beliefs, Lookahead) and state.fixed_decisions and not state.beliefs.logarithmic
 
 
 def _listed(state: State, slots: Tensor, price: float, allowance: int) -> Tensor | None:
@@ -104,7 +101,7 @@ def _listed(state: State, slots: Tensor, price: float, allowance: int) -> Tensor
         # Repeats multiply outcomes long before they merge, so the allowance is checked on the transitions.
         cut = spent[state.ids] > 2 * allowance
         later = torch.zeros_like(state.budget)
-        if cut.any() and _has_normal_approximation(state):
+        if cut.any() and state.has_signals:
             later[cut] = _as_signal(state.take(cut.nonzero()[:, 0]), slots[cut], price)
         parents, outcomes, probs = (x[~cut[parents]] for x in (parents, outcomes, probs))
         if not len(parents):
@@ -118,8 +115,8 @@ def _listed(state: State, slots: Tensor, price: float, allowance: int) -> Tensor
         if state.mdp.static:  # a run that can't change the belief is worth nothing, however often
             going &= (keys != state.keys()[parents]) | (probs < 1 - 1e-12)
         kept = going.nonzero()[:, 0]
-        distinct, targets = (keys[kept] + mix(children.ids[kept] + 1)).unique(return_inverse=True)
-        examples = torch.empty_like(distinct).scatter_(0, targets, kept)
+        _, targets = (keys[kept] + mix(children.ids[kept] + 1)).unique(return_inverse=True)
+        examples = kept[firsts(targets)]
         state, slots, gains = children.take(examples), slots[examples], probs[:0]
         if len(state):
             gains = state.myopic(slots[:, None])[:, 0] - price * state.at(state.actions.costs, slots)

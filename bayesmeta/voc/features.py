@@ -46,8 +46,8 @@ def features(state: State, seed: int) -> Features:
             useful = part.family.worth(known, terms).isfinite()
     else:
         perfect = torch.cat([piece.evpi(FEWEST_DRAWS, seed) for piece in state.pieces(256)])
-        signal = state.fixed_decisions and not beliefs.logarithmic
-        relevant = excess(*state.normal_approximation()[:2]).sum(-1).minimum(perfect[:, None]) if signal else myopic
+        signals = excess(*state.normal_approximation()[:2]).sum(-1) if state.has_signals else None
+        relevant = myopic if signals is None else signals.minimum(perfect[:, None])
         if state.mdp.static:
             useful = state.information() > 0
     relevant = relevant.maximum(myopic)

@@ -13,6 +13,7 @@ from ..inference.particles import thinned
 from ..inference.population import Population
 from ..inference.replicates import Replicated, Replicator
 from ..program.compounds import ATOM
+from ..program.rows import firsts
 
 POINTS = 2**15
 NEIGHBOURS = (4, 16)
@@ -23,7 +24,7 @@ def subsample(population: Population, distinct: torch.Tensor) -> torch.Tensor:
     """Rows, equally many from each island, without the repeats in `distinct [N]` of rejected moves."""
     groups = distinct.unique(return_inverse=True)[1]
     rows = torch.arange(len(groups), device=groups.device)
-    first = torch.zeros_like(rows).scatter_reduce(0, groups, rows, "amin", include_self=False)[groups] == rows
+    first = firsts(groups)[groups] == rows
     islands = [own[first[own]] for own in rows.view(population.islands, -1)]
     each = min(POINTS // population.islands, *map(len, islands))
     return torch.cat([thinned(own, each) for own in islands])

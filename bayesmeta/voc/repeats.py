@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ..conjugate.knowledge_gradient import excess
 from ..inference.batched.hashing import row_keys
+from ..program.rows import firsts
 
 # The lattice of a coin is quadratic in its trials, so it ends here.
 MAX_TRIALS = 400
@@ -38,7 +39,7 @@ class Coins:
         """`[Q]`, with at most `runs` runs of `trials` flips each."""
         questions = torch.stack([a, b, rival, trials, charges, runs * trials], -1)
         keys, places = row_keys(questions).unique(return_inverse=True)
-        examples = torch.empty_like(keys).scatter_(0, places, torch.arange(len(a), device=a.device))
+        examples = firsts(places)
         if not charges.any():  # free runs all happen; the budget left is rarely the same twice
             return _in_pieces(_all_flips, questions[examples])[places]
         known, remembered = self._memo or (keys[:1], a[:1] * torch.nan)

@@ -44,6 +44,16 @@ class Correlated:
     def size(self) -> int:
         return self.mean.shape[1] * min(self.mean.shape[1] + SPARE, self.lessons.shape[1] + 64)
 
+    @property
+    def stake_numbers(self) -> int:
+        return self.loadings.numel()
+
+    def option_work(self, decisions: int) -> float:
+        return decisions * (8 + self.mean.shape[1] / 10)
+
+    def normal_leads(self, leader: int) -> Tensor:
+        return self.loadings - self.loadings[leader]
+
     def take(self, rows: Tensor) -> "Correlated":
         return replace(self, mean=self.mean.index_select(0, rows), lessons=self.lessons.index_select(0, rows))
 

@@ -93,6 +93,20 @@ class Blocks:
             readings.counts = self.family.summands(self.state[0, readings.blocks], readings.terms)
         return readings.counts
 
+    @property
+    def stake_numbers(self) -> int:
+        """How many coefficients tie the utilities to it."""
+        return self.stakes.values.numel()
+
+    def option_work(self, decisions: int) -> float:
+        """The numbers touched in valuing one option."""
+        return self.stakes.work * (1 if self.stakes.work <= 2 * decisions else 8) + 30 * len(self.planes)
+
+    def normal_leads(self, leader: int) -> Tensor:
+        """`[D, n]`: in a root's Normal part, the loadings of each decision's lead on standard Normals."""
+        weights = self.stakes.by_decision[..., 0]
+        return (weights - weights[leader]) * self.state[0, :, 1].sqrt()
+
     def take(self, rows: Tensor) -> "Blocks":
         return Blocks(self.readings, self.stakes, self.planes.index_select(1, rows))
 

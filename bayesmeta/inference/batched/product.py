@@ -150,10 +150,7 @@ class ProductBeliefs(Factored, Listing, Keyed, Lookahead, Bounded, Possibilities
         return beliefs
 
     def admits(self, options: Tensor, outcomes: Tensor) -> Tensor:
-        admitted, outcomes = (
-            torch.ones_like(options, dtype=torch.bool),
-            padded(outcomes, len(self.catalogue.places)),
-        )
+        admitted, outcomes = torch.ones_like(options, dtype=torch.bool), padded(outcomes, len(self.catalogue.places))
         for element in range(outcomes.shape[1]):
             for number, mask, readings in self._users(options, element):
                 if part := self._blocks().get(number):
@@ -284,7 +281,7 @@ class ProductBeliefs(Factored, Listing, Keyed, Lookahead, Bounded, Possibilities
 
     def _piecewise(self, measure: Callable[["ProductBeliefs"], Tensor]) -> Tensor:
         """`measure` in pieces, for one that holds every block's coefficients for each belief."""
-        numbers = sum((p.loadings if isinstance(p, Correlated) else p.stakes.values).numel() for p in self.parts)
+        numbers = sum(part.stake_numbers for part in self.parts)
         size = max(1, 2**19 // numbers)
         if len(self.expected) <= size:
             return measure(self)
@@ -296,7 +293,7 @@ class ProductBeliefs(Factored, Listing, Keyed, Lookahead, Bounded, Possibilities
 
     def exact_evpi(self) -> Estimate | None:
         """The value of perfect information for a batch of one, where sums or quadrature give it."""
-        return exact_regret(self.parts[:-1], self.expected[0])
+        return exact_regret(self.parts[:-1], list(self._blocks().values())[:-1], self.expected[0])
 
     def evpi_upper(self, seed: int) -> float:
         bound = float(self.evpi_bound())
@@ -346,17 +343,12 @@ class ProductBeliefs(Factored, Listing, Keyed, Lookahead, Bounded, Possibilities
         kernels = [self.catalogue.kernels[option] for option in options.tolist()]
         if symmetric and self.catalogue.uniform is not None and ArmKeys.applies(self):
             return ArmKeys(self, kernels, options, costs.tolist())
-        return Symmetry(self.parts, kernels, costs.tolist(), symmetric and bool(kernels))
+        return Symmetry(self.parts, list(self._blocks().values()), kernels, costs.tolist(), symmetric and bool(kernels))
 
     def work(self, offered: int) -> Work:
         decisions = self.expected.shape[1]
         size = decisions + sum(part.size for part in self.parts)
-        each = max(
-            decisions * (8 + part.mean.shape[1] / 10)
-            if isinstance(part, Correlated)
-            else part.stakes.work * (1 if part.stakes.work <= 2 * decisions else 8) + 30 * part.state.shape[-1]
-            for part in self.parts
-        )
+        each = max(part.option_work(decisions) for part in self.parts)
         # A step sums over counts to draw its outcome and to score it, and some base policies do so for all on offer.
         counts = max(part.counts for part in self._blocks().values())
         # An option of several readings is averaged over its points, about once in a rollout of a few steps.

@@ -19,9 +19,8 @@ def revealable(beliefs: Possibilities, kernels: Sequence[Kernel], options: Tenso
         if r.family.tabular and not r.terms[1].all() and r.terms[1].sum(0).max() > r.terms[1].max(0).min()
     ]
     if partial:  # repeats may do it
-        return not all(r.family is partial[0].family for r in readings) or _exhaustible(
-            beliefs, kernels, options, parts
-        )
+        mixed = any(reading.family is not partial[0].family for reading in readings)
+        return mixed or _exhaustible(beliefs, kernels, options, parts)
     stream = torch.Generator().manual_seed(0)
     after = beliefs.take(options.new_zeros(64))
     for option in options:

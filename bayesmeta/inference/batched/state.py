@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...core.history import History, Label
 from ...core.objectives import Objective, fits
+from ...program.rows import firsts
 from ...program.runner import Program
 from ..utility_table import best_value
 from .base import (
@@ -96,9 +97,8 @@ class State:
 
     def distinct(self) -> tuple["State", Tensor]:
         """One row for each distinct state, and the position among them of each original row."""
-        keys, places = (self.keys() + mix(float_keys(self.budget))).unique(return_inverse=True)
-        rows = torch.arange(len(self), device=keys.device)
-        return self.take(torch.zeros_like(keys).scatter_reduce(0, places, rows, "amin", include_self=False)), places
+        places = (self.keys() + mix(float_keys(self.budget))).unique(return_inverse=True)[1]
+        return self.take(firsts(places)), places
 
     def pieces(self, size: int) -> Iterator["State"]:
         """The rows in order, at most `size` at a time."""
@@ -266,6 +266,11 @@ class State:
     def _looks_ahead(self) -> bool:
         # With no labels, no computation has ever been available, and slot 0 is only a filler.
         return isinstance(self.beliefs, Lookahead) and bool(self.mdp.labels)
+
+    @property
+    def has_signals(self) -> bool:
+        """Whether `normal_approximation` says more than `myopic` does."""
+        return self._looks_ahead and self.fixed_decisions and not self.beliefs.logarithmic
 
     def normal_approximation(self) -> NormalApproximation:
         """That of the action set. Without `Lookahead`, repeats are taken to be worth what one run is."""

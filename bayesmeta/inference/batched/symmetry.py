@@ -16,7 +16,6 @@ from torch import Tensor
 from ...conjugate.kernels import Kernel
 from ...core.seeds import derive
 from .base import KeysAhead
-from .correlated import Correlated
 from .hashing import mix, salts
 from .parts import Blocks
 
@@ -106,16 +105,21 @@ class ArmKeys(KeysAhead):
 
 
 class Symmetry:
-    """Keys for the beliefs that descend from `parts`, when `kernels` are on offer at `costs`."""
+    """Keys for the beliefs that descend from `parts`, some of them `apart`, when `kernels` are on offer at `costs`."""
 
     def __init__(
-        self, parts: Sequence[Blocks | Correlated], kernels: Sequence[Kernel], costs: Sequence[float], symmetric: bool
+        self,
+        parts: Sequence[Any],
+        apart: Sequence[Blocks],
+        kernels: Sequence[Kernel],
+        costs: Sequence[float],
+        symmetric: bool,
     ) -> None:
         self.device = parts[0].readings.device
         blocks = [(part.readings.family, b) for part in parts[:-1] for b in range(part.keys().shape[1])]
         number = {block: n for n, block in enumerate(blocks)}
         touched = [{(r.family, r.block) for r in kernel.readings} & number.keys() for kernel in kernels]
-        stakes = [part.stakes for part in parts if isinstance(part, Blocks)]
+        stakes = [part.stakes for part in apart]
         self.levels: list[tuple[Tensor, ...]] = []
         if not symmetric or len(stakes) < len(parts) or any(len(homes) > 1 for homes in touched):
             return
