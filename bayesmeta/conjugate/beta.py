@@ -22,7 +22,7 @@ from .stirling import TINY, deviance, remainder, shape_divergence
 
 class Beta(Proportions):
     name, priors, likelihoods = "beta", (dist.Beta, dist.Uniform), (dist.Bernoulli, dist.Binomial)
-    coin = True
+    coin = linear = True
 
     def prior(self, site: PriorSite) -> np.ndarray:
         if site.kind is dist.Uniform:

@@ -75,6 +75,7 @@ class ConjugateFamily(ABC):
     likelihoods: tuple[type, ...]  # the distributions of the kernel sites that it can `read`
     sites = 1  # how many prior sites make a block: families with more look at the prior first
 
+    linear = False  # the mean of its one feature is linear in the outcomes, so n resolve n / (n + `worth`) of it
     symmetric = False  # a reading moves the mean up and down alike
     gaussian = False  # the blocks are coordinates of one `Gaussian`, which readings may tie together
     counted = False  # a reading has few outcomes, and its `evidence` adds whole numbers to the state

@@ -21,6 +21,7 @@ from .stirling import TINY, deviance, remainder, shape_divergence
 
 class Gamma(Discrete):
     name, priors, likelihoods = "gamma", (dist.Gamma, dist.Exponential), (dist.Poisson,)
+    linear = True
 
     def prior(self, site: PriorSite) -> np.ndarray:
         return shapes_and_rates(site)

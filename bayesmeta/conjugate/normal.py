@@ -22,7 +22,7 @@ from .marginal import LADDER, Marginal
 
 class Normal(ConjugateFamily):
     name, priors, likelihoods = "normal", GAUSSIAN, GAUSSIAN
-    symmetric = gaussian = True
+    linear = symmetric = gaussian = True
 
     def recognise(self, sites: Sequence[PriorSite]) -> Group | None:
         own = {site: site.affine[1].reshape(len(site.affine[1]), -1).any(1) for site in sites if site.affine}

@@ -14,8 +14,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..conjugate.family import ConjugateFamily
+from ..conjugate.knowledge_gradient import excess
 from ..core.objectives import COST_TOLERANCE, Objective
-from ..inference.batched.knowledge_gradient import excess
 from ..inference.batched.parts import Factored
 from ..inference.batched.state import State
 
@@ -55,13 +56,13 @@ def relaxed_bounds(state: State, objective: Objective) -> Tensor:
     families, slots, owners, safe = found
     table = torch.cat(list(families.values()))
     arms, top, budget = Arms(*table.T[..., None]), state.means.max(), float(state.budget[0]) / (1 - COST_TOLERANCE)
-    distinct = {name: own.unique(dim=0, return_inverse=True) for name, own in families.items()}
+    distinct = {family: own.unique(dim=0, return_inverse=True) for family, own in families.items()}
     stages = min(MOST_STAGES, ALL_STAGES // sum(len(own) for own, _ in distinct.values()))
     if stages < FEWEST_STAGES:
         return bounds
     solvers = [
-        (SOLVERS[name](Arms(*own.T[..., None]), objective.price, stages), places)
-        for name, (own, places) in distinct.items()
+        (_solver(family)(Arms(*own.T[..., None]), objective.price, stages), places)
+        for family, (own, places) in distinct.items()
     ]
     reach = 3.5 * arms.resolved(arms.runs).sqrt()
     lows = torch.cat([(arms.mean - reach)[:, 0], safe.expand(2)]).topk(2).values
@@ -88,7 +89,7 @@ def _about(middle: float, width: float) -> Tensor:
     return min(max(middle - width / 2, 0), 1 - width) + torch.linspace(0, width, POINTS, dtype=torch.float64)
 
 
-def _arms(state: State) -> tuple[dict[str, Tensor], Tensor, Tensor, Tensor] | None:
+def _arms(state: State) -> tuple[dict[ConjugateFamily, Tensor], Tensor, Tensor, Tensor] | None:
     """Each family's rows of `Arms`, the open slots, each one's arm or -1, and the best utility that none can move."""
     beliefs, (_, options, costs) = state.beliefs, state.actions
     if (
@@ -105,7 +106,7 @@ def _arms(state: State) -> tuple[dict[str, Tensor], Tensor, Tensor, Tensor] | No
         matters, owners[places] = slopes.flatten(1).any(1), -1
         if not matters.any():
             continue
-        if part.family.name not in SOLVERS or slopes.count_nonzero((1, 2)).max() > 1:
+        if not part.family.linear or slopes.count_nonzero((1, 2)).max() > 1:
             return None
         worth, places = part.family.worth(states, terms)[0, matters], places[matters]
         blocks, arm = blocks[0, matters].unique(return_inverse=True)
@@ -115,8 +116,10 @@ def _arms(state: State) -> tuple[dict[str, Tensor], Tensor, Tensor, Tensor] | No
         runs = (state.budget.clamp_max(1e15) / cost + COST_TOLERANCE).floor()
         runs = runs if state.mdp.problem.repeat else runs.minimum(arm.bincount())
         slope, moved = slopes.sum(-1), slopes.abs().argmax(-1)
-        columns = (means[moved], slope**2 * part.family.variance(own), worth, runs, cost, slope, *own.T)
-        families[part.family.name], owners[places] = torch.stack(columns, -1), len(decisions) + arm
+        if not (variance := part.family.spread(own, slope[:, None, None])[:, 0]).isfinite().all():
+            return None
+        columns = (means[moved], variance, worth, runs, cost, slope, *own.T[:2])
+        families[part.family], owners[places] = torch.stack(columns, -1), len(decisions) + arm
         decisions = torch.cat([decisions, moved])
     if not families or (owners == -2).any() or len(decisions.unique()) < len(decisions):
         return None
@@ -137,6 +140,10 @@ def _schedule(last: Tensor, worth: Tensor, stages: int) -> Tensor:
 def _scarf(gaps: Tensor, variances: Tensor) -> Tensor:
     """The most that news of that variance can gain, whatever its law."""
     return variances / (2 * ((variances + gaps**2).sqrt() + gaps.abs()) + 1e-300)
+
+
+def _solver(family: ConjugateFamily) -> Callable[[Arms, float, int], Gains]:
+    return _normal if family.gaussian else _beta if family.coin else _by_moments
 
 
 def _by_moments(arms: Arms, price: float, stages: int) -> Gains:
@@ -214,6 +221,3 @@ def _ways(trials: int, later: int, steps: Tensor) -> Tensor:
     logs = (steps[: later - trials + 1] + 1).lgamma()
     binomials = torch.nn.functional.pad((logs[-1] - logs - logs.flip(0)).exp(), (trials, trials))
     return binomials.unfold(0, trials + 1, 1).flip(1)
-
-
-SOLVERS = {"normal": _normal, "beta": _beta, "gamma": _by_moments}
