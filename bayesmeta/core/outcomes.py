@@ -42,6 +42,12 @@ def outcome_key(outcome: Any) -> Hashable:
     return outcome
 
 
+def named_parts(outcome: Any) -> dict[Hashable, Any]:
+    """An outcome's parts that are not None. One that isn't a dict is its own part, with the name None."""
+    named = outcome if isinstance(outcome, Mapping) else {None: outcome}
+    return {name: part for name, part in named.items() if part is not None}
+
+
 @dataclass(frozen=True)
 class Part:
     """One tensor of an outcome. `name` is its dict key, or None when it is the whole outcome."""
@@ -64,8 +70,7 @@ class Layout:
     @staticmethod
     def tensors(outcome: Any) -> dict[Hashable, torch.Tensor]:
         """The tensors in what a kernel returned, by part name."""
-        named = outcome if isinstance(outcome, Mapping) else {None: outcome}
-        return {name: torch.as_tensor(part) for name, part in named.items() if part is not None}
+        return {name: torch.as_tensor(part) for name, part in named_parts(outcome).items()}
 
     @classmethod
     def of(cls, outcome: Any) -> "Layout":
@@ -83,8 +88,7 @@ class Layout:
 
     def flatten(self, outcome: Any) -> list[float]:
         """A stored outcome as `width` numbers; a `HistoryError` if it has another form."""
-        named = outcome if isinstance(outcome, dict) else {None: outcome}
-        given = {name: part for name, part in named.items() if part is not None}
+        given = named_parts(outcome)
         if given.keys() != {part.name for part in self.parts} or any(
             tuple(getattr(given[part.name], "shape", ())) != part.shape or isinstance(given[part.name], dict)
             for part in self.parts

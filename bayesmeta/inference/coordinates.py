@@ -12,10 +12,10 @@ import pyro.distributions as dist
 import torch
 from torch import distributions as td
 
-from ..core import internals
 from ..core.errors import InferenceError
 from ..program.distributions import (
     PENALTY,
+    coloured,
     core,
     draw,
     dtype_of,
@@ -129,8 +129,7 @@ class Reader:
         if isinstance(inner, _GAUSSIAN_VECTORS):  # never centred, as the covariance may be singular
             free = torch.randn(slot.shape) if free is None else free
             self.log_prior.append(-0.5 * free.square().sum())
-            factor = internals.scale_tril(inner) if isinstance(inner, td.MultivariateNormal) else inner.scale_tril
-            return inner.loc + (free @ factor.T if factor.dim() == 2 else (factor @ free[..., None])[..., 0]), free
+            return coloured(inner, free), free
         if not isinstance(inner, _LOCATION_SCALE):
             transform = bijection(law)
             free = transform.inv(draw(law)).clamp(-700, 700) if free is None else free

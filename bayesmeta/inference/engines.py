@@ -14,6 +14,7 @@ from pyro.ops.stats import effective_sample_size, split_gelman_rubin
 
 from ..core.errors import InferenceError
 from ..core.history import History
+from ..core.optimiser import descent
 from ..core.seeds import derive, generator
 from ..program.runner import Program
 from ..program.sandbox import sandbox
@@ -92,10 +93,7 @@ def fit_nuts(program: Program, history: History, particles: int | None, seed: in
             )
             chains = _chains(kernel, first, warm_up, length * stretch)
             divergent = len(kernel.diagnostics()["divergences"]) / chains.shape[1]
-            r_hat, size = (
-                float(split_gelman_rubin(chains).max()),
-                float(effective_sample_size(chains).abs().min()),
-            )
+            r_hat, size = float(split_gelman_rubin(chains).max()), float(effective_sample_size(chains).abs().min())
         if r_hat < MAX_R_HAT and divergent < MAX_DIVERGENT:
             free = centre + chains.flatten(0, 1) @ factor.T
             found = target.evaluate(free, free.new_zeros(len(free), 0), cloud.centred, strict=2)
@@ -170,26 +168,21 @@ def fit_svi(program: Program, history: History, particles: int | None, seed: int
         with pyro.plate("draws", SVI_DRAWS):
             pyro.sample("white", dist.MultivariateNormal(loc, scale_tril=shape()))
 
-    def step(optimiser: torch.optim.Optimizer) -> float:
-        optimiser.zero_grad()
-        loss = Trace_ELBO().differentiable_loss(model, guide)
-        loss.backward()
-        optimiser.step()
+    def step(rate: float) -> float:
+        descend(loss := Trace_ELBO().differentiable_loss(model, guide), rate)
         return -float(loss.detach()) / SVI_DRAWS
 
     with sandbox(seed, program.device), torch.enable_grad():
-        rate, best, rounds = 0.03, -math.inf, 0
-        optimiser = None
+        descend, rate, best, rounds = descent([loc, raw]), 0.03, -math.inf, 0
         while rate > 1e-3:
-            optimiser = optimiser or torch.optim.Adam([loc, raw], rate)
-            bounds = torch.tensor([step(optimiser) for _ in range(SVI_ROUND)])
+            bounds = torch.tensor([step(rate) for _ in range(SVI_ROUND)])
             elbo, rounds = float(bounds.mean()), rounds + 1
             if rounds > MAX_SVI_ROUNDS or not elbo > -1e20:
                 raise InferenceError(
                     "SVI did not converge: a Normal guide can't follow this posterior. Use method='smc'."
                 )
             if elbo < best + 2 * float(bounds.std()) / math.sqrt(SVI_ROUND):
-                rate, optimiser = rate / 4, None
+                descend, rate = descent([loc, raw]), rate / 4
             best = max(best, elbo)
         mean, spread = centre + factor @ loc.detach(), factor @ shape().detach()
     shift = float(((mean - centre).abs() / start.cloud.free.std(0)).max())

@@ -10,6 +10,7 @@ import torch
 
 from ..core.history import History, Label
 from ..core.internals import tree_flatten_with_path
+from ..core.outcomes import named_parts
 from ..core.seeds import derive
 from ..program.runner import Program
 from .arviz_data import Variable, coordinates, inference_data
@@ -72,7 +73,7 @@ def to_arviz(program: Program, posterior: Posterior, history: History, available
         predicted.append((computation, {name: by_chain(part) for name, part in layout.tensors(outcomes).items()}))
     add("posterior_predictive", "computation", predicted, 2)
     observed = [
-        (step, {name: np.asarray(part) for name, part in _parts(outcome).items()})
+        (step, {name: np.asarray(part) for name, part in named_parts(outcome).items()})
         for step, (_, outcome) in enumerate(history)
     ]
     add("observed_data", "step", observed, 0)
@@ -83,11 +84,6 @@ def to_arviz(program: Program, posterior: Posterior, history: History, available
     checks = {name: value for name, value in posterior.diagnostics.items() if isinstance(value, int | float | str)}
     attrs = {name: int(value) if isinstance(value, bool) else value for name, value in checks.items()}
     return inference_data(groups, {"inference_library": "bayesmeta", "method": posterior.method, **attrs})
-
-
-def _parts(outcome: Any) -> dict[Any, Any]:
-    named = outcome if isinstance(outcome, dict) else {None: outcome}
-    return {name: part for name, part in named.items() if part is not None}
 
 
 def _named(theta: Any) -> Iterator[tuple[str, torch.Tensor]]:

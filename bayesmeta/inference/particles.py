@@ -82,7 +82,7 @@ class ParticlePosterior:
 
     @cached_property
     def worlds(self) -> Worlds:
-        return self.target.worlds(self.cloud.free, self.cloud.whole, self.cloud.centred)
+        return self.target.worlds_of(self.cloud)
 
     @property
     def affordable(self) -> int:
@@ -96,7 +96,7 @@ class ParticlePosterior:
 
     def population(self, size: int | None, seed: int) -> Population:
         cloud = self.drawn(size, seed)
-        worlds = self.worlds if cloud is self.cloud else self.target.worlds(cloud.free, cloud.whole, cloud.centred)
+        worlds = self.worlds if cloud is self.cloud else self.target.worlds_of(cloud)
         return equally_weighted(worlds, self.target.program.device)
 
     def densities(self) -> list[Density]:

@@ -217,6 +217,11 @@ class Target:
         sites, theta = self._map("worlds", body, (free, whole), len(free))
         return Worlds(sites, theta, len(free))
 
+    def worlds_of(self, cloud: Particles, about: int | None = None) -> Worlds:
+        """The worlds of all the particles, or of `about` so many, evenly spaced."""
+        rows = slice(None, None, max(1, len(cloud) // about) if about else 1)
+        return self.worlds(cloud.free[rows], cloud.whole[rows], cloud.centred)
+
     def step_scores(self, worlds: Worlds) -> torch.Tensor:
         """The log likelihood of each step in each world, `[steps, N]`, from the full data."""
         scores = torch.zeros(len(self.history), len(worlds), dtype=torch.float64, device=self.program.device)

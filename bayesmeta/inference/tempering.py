@@ -84,10 +84,7 @@ def _transported(
     if slopes is None:
         return None
     centre, factor = whitening(cloud.free)
-    white, pulls = (
-        torch.linalg.solve_triangular(factor, (cloud.free - centre).T, upper=False).T,
-        slopes @ factor,
-    )
+    white, pulls = torch.linalg.solve_triangular(factor, (cloud.free - centre).T, upper=False).T, slopes @ factor
     curvature = -white.T @ (pulls - pulls.mean(0)) / len(cloud)
     values, vectors = torch.linalg.eigh((curvature + curvature.T).nan_to_num(0.0, 0.0, 0.0) / 2)
     if not values[0] > 0:
@@ -160,9 +157,7 @@ def _without_violations(target: Target, cloud: Particles, seed: int) -> Particle
 
 def _unexplained(target: Target, cloud: Particles) -> HistoryError | ModelError:
     """The error for data that no particle explains, naming the first step at which none is left."""
-    rows = torch.arange(0, len(cloud), max(1, len(cloud) // 256), device=cloud.base.device)
-    worlds = target.worlds(cloud.free[rows], cloud.whole[rows], cloud.centred)
-    fits = (target.step_scores(worlds) > PENALTY / 2).cumprod(0).any(1)
+    fits = (target.step_scores(target.worlds_of(cloud, 256)) > PENALTY / 2).cumprod(0).any(1)
     if not fits.all():
         return impossible(target.history, int((~fits).nonzero()[0, 0]), ", or too improbable to sample,")
     if target.pins:

@@ -36,9 +36,7 @@ class Widening:
 
     def _at_an_end(self, cloud: Particles) -> bool:
         """Whether many particles have reached the limits of floating point, where few bare draws do."""
-        rows = torch.arange(0, len(cloud), max(1, len(cloud) // 128), device=cloud.base.device)
-        now = self.target.worlds(cloud.free[rows], cloud.whole[rows], cloud.centred).sites
-        bare = self.target.program.prior.reference.sites
+        now, bare = self.target.worlds_of(cloud, 128).sites, self.target.program.prior.reference.sites
         return any((_extreme(now[name]) > _extreme(bare[name]) + 0.25).any() for name in now)
 
 

@@ -177,6 +177,12 @@ def _draw(law: Any) -> torch.Tensor:
         return law.rsample().detach() if law.has_rsample else law.sample()
 
 
+def coloured(law: Any, white: torch.Tensor) -> torch.Tensor:
+    """The draw of a multivariate Normal that standard Normal numbers stand for."""
+    factor = internals.scale_tril(law) if isinstance(law, td.MultivariateNormal) else law.scale_tril
+    return law.loc + (white @ factor.T if factor.dim() == 2 else (factor @ white[..., None])[..., 0])
+
+
 def _bartlett(df: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     """The Cholesky factor of a standard Wishart draw."""
     chi = (2 * internals.standard_gamma((df[..., None] - torch.arange(shape[-1])) / 2)).sqrt()

@@ -5,7 +5,7 @@ Everything here runs inside the sandbox, and usually inside `vmap`.
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ import torch
 from ..core import internals
 from ..core.errors import ModelError
 from ..core.history import History, Label
-from ..core.outcomes import Layout, Part
+from ..core.outcomes import Layout, Part, named_parts
 from ..core.problem import Problem
 from . import noise
 from .batching import Guarded, over_rows
@@ -88,23 +88,17 @@ class Kernel:
         self.continuous: torch.Tensor | None = None
 
     def _parts(self, result: Any) -> list[torch.Tensor]:
-        named = result if isinstance(result, Mapping) else {None: result}
-        tensors = {name: self._tensor(part) for name, part in named.items() if part is not None}
-        found = {name: Part(name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
-        if not hasattr(self, "layout"):
-            self.layout = Layout(tuple(found.values()))
-        if found != {part.name: part for part in self.layout.parts}:
-            if {n: p.shape for n, p in found.items()} != {p.name: p.shape for p in self.layout.parts}:
+        tensors = {name: self._tensor(part) for name, part in named_parts(result).items()}
+        found = Layout(tuple(Part(name, tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()))
+        if found != (known := vars(self).setdefault("layout", found)):
+            if dict(found.form) != dict(known.form):
                 raise ModelError(
-                    f"{self.who} returns {self.layout} in some worlds and {Layout(tuple(found.values()))} in "
-                    "others. Give every outcome one form, with a code such as -1 for 'nothing'."
+                    f"{self.who} returns {known} in some worlds and {found} in others. Give every outcome one form, "
+                    "with a code such as -1 for 'nothing'."
                 )
-            self.layout = Layout(
-                tuple(
-                    Part(p.name, p.shape, torch.promote_types(p.dtype, found[p.name].dtype)) for p in self.layout.parts
-                )
-            )
-        return [tensors[part.name] for part in self.layout.parts]
+            wider = lambda part: replace(part, dtype=torch.promote_types(part.dtype, tensors[part.name].dtype))
+            self.layout = Layout(tuple(map(wider, known.parts)))
+        return [tensors[part.name] for part in known.parts]
 
     def _tensor(self, part: Any) -> torch.Tensor:
         if isinstance(part, Mapping):
@@ -266,28 +260,34 @@ class Kernel:
 
         `outcome` may be many `[M, width]` if only the last site, or none, is returned.
         """
+
+        def given(name: str, law: Any) -> tuple[torch.Tensor, torch.Tensor]:
+            if name not in plan.returned:
+                return private(name, law)
+            value = outcome[..., plan.returned[name]]
+            score = site_log_density(law, value, how.soft)
+            return example(law) if name == plan.last else torch.where(score > PENALTY, value, example(law)), score
+
+        computed, total = self._weighed(world, plan, given, how.strict)
+        if plan.computed or not plan.returned:
+            return total + matching(self.who, computed, outcome, how, total > PENALTY)
+        return total
+
+    def _weighed(self, world: Guarded, plan: Plan, given: Any, strict: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """The flat outcome and the sum of scores, where `given(name, law)` is each site's value and score."""
         total = torch.zeros(())
 
         def supply(name: str, law: Any) -> torch.Tensor:
             nonlocal total
             if name not in plan.laws:
                 raise ModelError(f"{self.who} reaches site {name!r} only for some values of a continuous draw.")
-            if how.strict:
+            if strict:
                 check_parameters(self.who, name, law, total > (NEGLIGIBLE if plan.integrated else -math.inf))
-            if name in plan.returned:
-                value = outcome[..., plan.returned[name]]
-                score = site_log_density(law, value, how.soft)
-                usable = name != plan.last and score > PENALTY
-                value = example(law) if usable is False else torch.where(usable, value, example(law))
-            else:
-                value, score = private(name, law)
+            value, score = given(name, law)
             total = torch.where(total == -math.inf, total, total + score)
             return value.to(dtype_of(law), copy=True)
 
-        computed = self.outcome(world, supply)
-        if plan.computed or not plan.returned:
-            return total + matching(self.who, computed, outcome, how, total > PENALTY)
-        return total
+        return self.outcome(world, supply), total
 
     def table(
         self, world: Guarded, limit: int, fixed: dict[str, torch.Tensor] | None = None
@@ -322,15 +322,8 @@ class Kernel:
             raise NeedsIntegral(outcomes)
 
         def body(row: dict[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-            total, values = torch.zeros(()), held | row
-
-            def supply(name: str, law: Any) -> torch.Tensor:
-                nonlocal total
-                check_parameters(self.who, name, law, total > -math.inf)
-                total = torch.where(total == -math.inf, total, total + site_log_density(law, values[name]))
-                return values[name].clone()
-
-            return self.outcome(world, supply), total
+            given = lambda name, law: (value := (held | row)[name], site_log_density(law, value))
+            return self._weighed(world, plan, given, strict=True)
 
         return over_rows(body, (rows,), size, self.who)
 

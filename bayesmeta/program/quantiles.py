@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import distributions as td
 
-from ..core import internals
 from ..core.seeds import derive, generator
-from .distributions import core, dtype_of, expanded_core, is_plain_transform
+from .distributions import coloured, core, dtype_of, expanded_core, is_plain_transform
 
 SPARE_DIMENSIONS = 8
 
@@ -31,8 +30,7 @@ def quantile(law: Any, levels: torch.Tensor) -> torch.Tensor | None:
     """The draw that uniform `levels` stand for, or None if the distribution has no quantile function."""
     inner = core(law)
     if isinstance(inner, td.MultivariateNormal):
-        factor, white = internals.scale_tril(inner), torch.special.ndtri(levels)
-        return inner.loc + (white @ factor.T if factor.dim() == 2 else (factor @ white[..., None])[..., 0])
+        return coloured(inner, torch.special.ndtri(levels))
     if isinstance(inner, td.Bernoulli):
         return (levels < inner.probs).double()
     if isinstance(inner, td.Categorical):

@@ -1,4 +1,9 @@
-"""One run of a user's function, with every sample site under the library's control."""
+"""One run of a user's function, with every sample site under the library's control.
+
+Randomness outside the sites is refused in three ways, as none sees all of it. `only_site_randomness` is cheap enough
+for every batch, and so sees a draw in a rare world, but only from a global stream. `check_repeatable` sees any source,
+but in few worlds. `changes.generators` watches the user's own generators, once a walk has found them.
+"""
 
 import threading
 from collections.abc import Callable, Iterator

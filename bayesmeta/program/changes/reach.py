@@ -108,10 +108,7 @@ class Reach:
         return self._place(Place(owner, key, name, functools.partial(get, key, MISSING)))
 
     def _members(self, owner: Any, key: Hashable, name: str, read: Callable[[], list[Any]]) -> None:
-        members = self._place(Members(owner, (Members, key), name, read))
-        self.content.append(len(members))
-        for member in members:
-            self._add(member, name)
+        self._each(self._place(Members(owner, (Members, key), name, read)), name)
 
     def _entries(self, entries: dict[Any, Any], name: str, form: str = "{}[{!r}]") -> None:
         self._members(entries, "keys", name, functools.partial(list, dict.keys(entries)))
@@ -302,12 +299,15 @@ class Reach:
         elif isinstance(thing, FunctionType):
             self._function(thing, name)
         else:
-            entries = vars(thing)
-            for key in [key for key in entries if isinstance(thing, type) or not key.startswith("__")]:
-                if not key.startswith("__") or isinstance(entries[key], FunctionType):
-                    self._add(self._entry(thing, entries, key, f"{name}.{key}"), f"{name}.{key}")
+            self._namespace(thing, name)
             for base in getattr(thing, "__bases__", ()):
                 self._add(base, name)
+
+    def _namespace(self, owner: Any, name: str, but: Container[str] = ()) -> None:
+        """The members of a class or module, without those that Python itself keeps there."""
+        for key, member in list(vars(owner).items()):
+            if key not in but and (not key.startswith("__") or isinstance(member, FunctionType)):
+                self._add(self._entry(owner, vars(owner), key, f"{name}.{key}"), f"{name}.{key}")
 
     def _library(self, thing: Any) -> None:
         module = module_of(thing)
@@ -363,9 +363,7 @@ class Reach:
                 self._bound(slot, value, WHOLE, name)
         for base in own:
             self._place(Place(base, "size", name, functools.partial(len, vars(base))))
-            for key, member in list(vars(base).items()):
-                if key not in _CONSTRUCTION and (not key.startswith("__") or isinstance(member, FunctionType)):
-                    self._add(self._entry(base, vars(base), key, f"{name}.{key}"), f"{name}.{key}")
+            self._namespace(base, name, _CONSTRUCTION)
         for base in kind.__mro__[:-1]:
             if base not in own:
                 self._library(base)
