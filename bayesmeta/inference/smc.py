@@ -46,10 +46,8 @@ def tempered(program: Program, history: History, particles: int | None, seed: in
 
 def _summary_holds(posterior: ParticlePosterior) -> bool:
     """Whether a summary of a long history, if one was used, gave the posterior of the full data."""
-    if not posterior.target.summarised:
-        return True
-    rows = torch.arange(0, len(posterior.cloud), len(posterior.cloud) // 64, device=posterior.cloud.base.device)
-    return posterior.target.summary_error(posterior.worlds.take(rows)) < SUMMARY_TOLERANCE
+    target = posterior.target
+    return not target.summarised or target.summary_error(target.worlds_of(posterior.cloud, 64)) < SUMMARY_TOLERANCE
 
 
 def _size(program: Program, particles: int | None, loops: bool, dimensions: int = 0) -> int:

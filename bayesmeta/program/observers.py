@@ -41,7 +41,8 @@ _LIBRARIES = names("bayesmeta torch pyro numpy scipy") | sys.stdlib_module_names
 
 def name_of(func: Any) -> str:
     """One name for a function, its method, its operator and its in-place form, such as "add"."""
-    return getattr(func, "__name__", "an unnamed operation").strip("_").removeprefix("special_")
+    name = getattr(func, "__name__", "an unnamed operation").strip("_").removeprefix("special_")
+    return name[1:] if name in ("iadd", "isub", "imul", "itruediv", "idiv") else name
 
 
 def leaves(values: Any) -> Iterator[Any]:

@@ -22,7 +22,7 @@ from .noise import NODES
 from .prior import Prior
 from .rows import distinct_rows
 from .sandbox import sandbox
-from .sites import Site, only_site_randomness, run
+from .sites import only_site_randomness, run
 from .supports import example
 from .worlds import Worlds
 
@@ -34,13 +34,15 @@ _EMPTY = History()
 class Program:
     """A problem's prior, kernels and stakes over many worlds at once, in float64 on one device.
 
-    Thread-safe. `utilities`, `tried`, `margins`, `apply`, `continuous` and `target_classes` are those of `Functions`.
+    Thread-safe. `sites`, `sample`, `replay` and `enumerate` are those of `Prior`. `utilities`, `tried`, `margins`,
+    `apply`, `continuous` and `target_classes` are those of `Functions`.
     """
 
     def __init__(self, problem: Problem, device: torch.device | str = "cpu") -> None:
         self.problem, self.device = problem, torch.device(device)
         self.mapper, rehearsal = Mapper(), problem.rehearse()
-        self.prior = Prior(problem, self.device, self.mapper)
+        self.prior = prior = Prior(problem, self.device, self.mapper)
+        self.sites, self.sample, self.replay, self.enumerate = prior.sites, prior.sample, prior.replay, prior.enumerate
         functions = Functions(problem, self.prior, self.mapper, rehearsal)
         self.utilities, self.apply, self.continuous = functions.utilities, functions.apply, functions.continuous
         self.target_classes, self.tried, self.margins = functions.target_classes, functions.tried, functions.margins
@@ -50,11 +52,6 @@ class Program:
             with sandbox(0, self.device), only_site_randomness("cost", draws=False):
                 for computation in problem.available(_EMPTY)[:RECENT_KERNELS]:
                     run("cost", lambda c=computation: problem.cost_of(c, _EMPTY))  # type: ignore[misc]
-
-    @property
-    def sites(self) -> dict[str, Site]:
-        """The prior's latent sites, in order."""
-        return self.prior.sites
 
     @property
     def conditioned(self) -> bool:
@@ -72,18 +69,6 @@ class Program:
             with suppress(ModelError):  # any real fault comes up again on the caller's own worlds
                 self.simulate(self.prior.reference, computation, history, 0)
         return self.mapper.routes.setdefault(("simulate", computation), VECTORISED) == LOOP
-
-    def sample(self, size: int, seed: int) -> Worlds:
-        """Independent worlds from the prior, before its `obs=` sites and factors."""
-        return self.prior.sample(size, seed)
-
-    def replay(self, sites: dict[str, torch.Tensor], size: int) -> Worlds:
-        """The worlds with the given site values `[size, ...]`, which need not be possible."""
-        return self.prior.replay(sites, size)
-
-    def enumerate(self, limit: int) -> tuple[Worlds, torch.Tensor] | None:
-        """All possible worlds and their normalised log prior; None unless there are at most `limit`."""
-        return self.prior.enumerate(limit)
 
     def kernel(self, computation: Label, history: History, *, scored: bool = True) -> Kernel:
         """The kernel of `computation`, which must be available after `history`; if `scored`, with a likelihood."""

@@ -7,41 +7,36 @@ leaves a `Condition` on its inputs, to be checked on their exact coefficients.
 Two narrower forms are followed as well: a product of *powers* of positive latents, and a rearrangement of *draws*.
 """
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from ...core.internals import is_batched
+from ..observers import CASTS, Call, Observer, names
+from ..promotion import writes_in_place
 
 
 class Unstructured(Exception):
     """The program has no closed form that we can prove. The message says why."""
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_CASTS = _names("to type type_as float double long int clone contiguous detach as_tensor cpu")
-_VIEWS = _CASTS | _names(
+_VIEWS = CASTS | names(
     """get getitem reshape reshape_as view view_as flatten ravel unflatten squeeze unsqueeze expand expand_as
     broadcast_to broadcast_tensors t transpose permute movedim swapaxes narrow select split chunk unbind iter
     diagonal atleast_1d atleast_2d pos positive"""
 )
-_STACKS = _names("stack cat concat concatenate hstack vstack column_stack")
-_LINEAR = (_VIEWS | _STACKS) | _names(
+_STACKS = names("stack cat concat concatenate hstack vstack column_stack")
+_LINEAR = (_VIEWS | _STACKS) | names(
     """add radd sub rsub subtract neg negative sum mean cumsum diff trace repeat tile flip roll diag tril triu pad
     zeros_like ones_like new_zeros new_ones"""
 )
-_PRODUCTS, _QUOTIENTS = _names("mul rmul multiply"), _names("div truediv true_divide divide")
-_POWERS = _names("pow sqrt rsqrt square reciprocal rdiv rtruediv")
+_PRODUCTS, _QUOTIENTS = names("mul rmul multiply"), names("div truediv true_divide divide")
+_POWERS = names("pow sqrt rsqrt square reciprocal rdiv rtruediv")
 # Linear in their first argument; the others are indices or masks.
-_SELECTING = _names("getitem index_select gather take take_along_dim repeat_interleave")
-_CONTRACTING = _names("matmul rmatmul mm mv bmm dot inner outer einsum tensordot linear linalg_vecdot kron")
-_POINTWISE = _POWERS | _names(
+_SELECTING = names("getitem index_select gather take take_along_dim repeat_interleave")
+_CONTRACTING = names("matmul rmatmul mm mv bmm dot inner outer einsum tensordot linear linalg_vecdot kron")
+_POINTWISE = _POWERS | names(
     """abs exp expm1 log log1p rpow sigmoid logit tanh relu softplus clamp clamp_min clamp_max
     clip maximum minimum sign floor ceil round remainder mod floordiv floor_divide eq ne
     lt le gt ge and or xor invert bitwise_and bitwise_or bitwise_xor bitwise_not logical_and logical_or
@@ -82,21 +77,12 @@ def tag_of(tensor: torch.Tensor) -> Tag:
     return getattr(tensor, "_bayesmeta_tag", default)
 
 
-def _traced(values: Any) -> Iterator[torch.Tensor]:
-    if isinstance(values, torch.Tensor):
-        if is_batched(values):
-            yield values
-    elif isinstance(values, list | tuple):
-        for value in values:
-            yield from _traced(value)
-
-
 def _rule(name: str, args: Any, kwargs: Any, inputs: list[torch.Tensor], output: torch.Tensor) -> Rule | None:
     """The condition under which the operation is additive, or None if it always is."""
     only_first = len(inputs) == 1 and bool(args) and inputs[0] is args[0]
     if name in _SELECTING and not only_first:
         return "pointwise" if len(inputs) == 1 and name != "repeat_interleave" else "whole"
-    if not output.is_floating_point() and name in _CASTS:
+    if not output.is_floating_point() and name in CASTS:
         return "pointwise"
     if name in _VIEWS or name in _SELECTING:
         return None
@@ -135,31 +121,22 @@ def _forms(
     return (float if float in kinds else int) if kept else None, real and all(tag.power for tag in tags)
 
 
-class Tracer(TorchFunctionMode):
+class Tracer(Observer):
     """Tags every tensor that is computed from the batched inputs of the enclosing `vmap`."""
 
     def __init__(self) -> None:
         super().__init__()
         self.failure: str | None = None  # kept here because a user's `try` could swallow an exception
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        inputs = list(_traced((args, tuple(kwargs.values()))))
-        if not inputs:
-            return func(*args, **kwargs)
-        full_name = getattr(func, "__name__", "an unnamed operation")
-        name = full_name.strip("_")
-        try:
-            result = func(*args, **kwargs)
-        except Exception:
-            self.failure = f"`{name}` needs the concrete value of a latent"
-            raise
-        augmented = full_name in ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__")
-        name = name[1:] if augmented else name
-        outputs = list(_traced(result))
+    def failed(self, name: str) -> None:
+        self.failure = f"`{name}` needs the concrete value of a latent"
+
+    def saw(self, call: Call) -> None:
+        func, name, args, kwargs, inputs, result = call
+        outputs = list(filter(is_batched, call.outputs))
         # An operation that hands back its input has written to it, as `relu(x, inplace=True)` does.
         returned = bool(outputs) and outputs[0] is inputs[0] and name not in _VIEWS
-        in_place = augmented or returned or (full_name.endswith("_") and not full_name.endswith("__"))
+        in_place = returned or writes_in_place(func)
         tags = [tag_of(tensor) for tensor in inputs]
         if name == "broadcast_tensors":
             for source, output in zip(args, result, strict=True):
@@ -168,7 +145,7 @@ class Tracer(TorchFunctionMode):
             rule = _rule(name, args, kwargs, inputs, outputs[0])
             conditions = dict.fromkeys(condition for tag in tags for condition in tag.conditions)
             if in_place and (rule or not tags[0].fresh):
-                self.failure = f"`{full_name}` writes in place"
+                self.failure = f"`{func.__name__}` writes in place"
             if rule:
                 conditions[Condition(name, rule, tuple(inputs))] = None
             if name in _VIEWS and tags[0].fresh:  # once shared, a write would reach a view with an old tag
@@ -182,4 +159,3 @@ class Tracer(TorchFunctionMode):
                 mark(output, Tag(tuple(conditions), failure, *forms, fresh=name not in _VIEWS))
         elif name == "setitem" or "out" in kwargs:
             self.failure = "an element is assigned in place"
-        return result
