@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import bayesmeta as bm
+from bayesmeta.core.declined import Declined
 from bayesmeta.inference import analysis, belief
 from bayesmeta.inference.batched.base import BeliefBatch
 from bayesmeta.inference.population import ISLANDS, Population
@@ -149,3 +150,18 @@ def test_an_error_carries_the_step_that_it_blames():
 def test_information_gain_asks_whether_its_target_is_discrete(target, tracked):
     prepare = lambda root: bm.policies.InformationGain(target).prepared(root, bm.Budget(1), 0)
     assert (bm.infer(ARMS).plan(1, prepare)._guessing is not None) == tracked
+
+
+def test_planning_moves_on_from_a_representation_that_declines_late(monkeypatch):
+    class Shallow(Tallies):
+        def options(self, computations, history):
+            return Declined("it looks one step ahead") if len(history) > 1 else list(computations)
+
+    problem = bm.Problem(ARMS.prior, ARMS.observe, lambda history: [0, 1], utilities=lambda p: p, decisions=(0, 1))
+    play = lambda: bm.evaluate(problem, {"one": bm.policies.Myopic()}, bm.Budget(3), episodes=32, seed=0).episodes
+    expected = play()
+    monkeypatch.setattr(belief, "REPRESENTATIONS", [Shallow.of, *belief.REPRESENTATIONS])
+    assert play().equals(expected)
+    monkeypatch.setattr(belief, "REPRESENTATIONS", [Shallow.of])
+    with pytest.raises(bm.InferenceError, match="it looks one step ahead"):
+        play()

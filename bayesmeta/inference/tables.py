@@ -167,11 +167,7 @@ class _Tabulator:
     ) -> KernelTable:
         used = masses.sum(0) > 0
         if not used.all():
-            outcomes, masses, widths = (
-                outcomes[used],
-                masses[:, used],
-                None if widths is None else widths[used],
-            )
+            outcomes, masses, widths = outcomes[used], masses[:, used], None if widths is None else widths[used]
         missed = (masses.sum(1) < 1e-200).nonzero()[:, 0]
         if len(missed):  # a world that gives none of the outcomes takes the one nearest to a draw of its own
             scale = self._draws.std(0).clamp_min(1e-300)

@@ -73,10 +73,8 @@ def _blocks(
         chosen, shares = chosen_from(order, OUTCOMES * pieces, derive(seed, island))
         for piece in range(pieces):
             rows = slice(island * each + piece * each // pieces, island * each + (piece + 1) * each // pieces)
-            inner, outcomes = (
-                worlds.take(torch.arange(rows.start, rows.stop, device=device)),
-                shown[chosen[piece::pieces]],
-            )
+            inner = worlds.take(torch.arange(rows.start, rows.stop, device=device))
+            outcomes = shown[chosen[piece::pieces]]
             scores = program.log_likelihood(inner, computation, history, outcomes, rough=True)
             yield _Block(rows, outcomes, scores, shares[piece::pieces])
 

@@ -49,10 +49,8 @@ def costlier(found: Replicated, kernel: Kernel) -> Replicated:
 def value_of_outcome(payoffs: Payoffs, computation: Label, seed: int, deep: bool) -> Replicated:
     """The gain in expected payoff from seeing what `computation` shows."""
     program, population, history = payoffs.program, payoffs.population, payoffs.history
-    kernel, continuous = (
-        program.kernel(computation, history),
-        bool(program.revealed(computation, history).any()),
-    )
+    kernel = program.kernel(computation, history)
+    continuous = bool(program.revealed(computation, history).any())
     outcome = lambda worlds: program.simulate(worlds, computation, history, seed)
     simulated = lambda: outcome(population.worlds)
     if shows_nothing(program, computation, history) and not payoffs.changing:
@@ -93,10 +91,8 @@ def _checked_by_simulation(found: Replicated, payoffs: Payoffs, computation: Lab
     weights = listed.weights[rows] / listed.attention[rows]
     drawn = Payoffs(payoffs.sampling, Population(listed.worlds.take(rows), weights / weights.sum(), ISLANDS))
     rival = drawn.of_groups(program.simulate(drawn.population.worlds, computation, payoffs.history, seed), computation)
-    gap, error = (
-        abs(rival.estimate.value - found.estimate.value),
-        math.hypot(rival.estimate.stderr, found.estimate.stderr),
-    )
+    gap = abs(rival.estimate.value - found.estimate.value)
+    error = math.hypot(rival.estimate.stderr, found.estimate.stderr)
     return rival if gap > 4 * error else found.widened(gap if gap > 2 * error else payoffs.spread / size)
 
 

@@ -158,7 +158,10 @@ class Lookahead(BeliefBatch):
 
 
 class Bounded(BeliefBatch):
-    """Knows the value of perfect information, which bounds what any computation can gain."""
+    """Knows the value of perfect information, which bounds what any computation can gain.
+
+    These serve planning, which asks of many beliefs at once. The precise figure for one is `Belief.regret`.
+    """
 
     @abstractmethod
     def evpi_bound(self) -> Tensor:

@@ -128,8 +128,8 @@ class Blocks:
         state, terms, _ = self.select(readings[:, None], rows)
         return self.family.draw(state, terms, uniform[:, None])[:, 0]
 
-    def outcomes(self, rows: Tensor | None, readings: Tensor) -> tuple[Tensor, Tensor]:
-        values, probs = self.family.outcomes(*self.select(readings[:, None], rows)[:2])
+    def outcomes(self, readings: Tensor) -> tuple[Tensor, Tensor]:
+        values, probs = self.family.outcomes(*self.select(readings[:, None])[:2])
         return values.expand_as(probs)[:, 0], probs[:, 0]
 
     def updated(self, rows: Tensor | None, readings: Tensor, outcomes: Tensor) -> tuple["Blocks", Tensor]:

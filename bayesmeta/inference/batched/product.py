@@ -174,7 +174,7 @@ class ProductBeliefs(Factored, Listing, Keyed, Lookahead, Bounded, Possibilities
         for element in range(width):
             values, chances = outcomes[:, :1] * 0, probs[:, None] * 0 + 1
             for number, mask, readings in beliefs._users(options, element):
-                own_values, own_chances = beliefs._blocks()[number].outcomes(None, readings)
+                own_values, own_chances = beliefs._blocks()[number].outcomes(readings)
                 values, chances = _merged(mask, own_values, values), _merged(mask, own_chances, chances)
             kept, which = chances.nonzero().unbind(-1)
             parents, options, outcomes = parents[kept], options[kept], outcomes[kept]

@@ -82,10 +82,8 @@ class ArmKeys(KeysAhead):
         kinds = [
             derive(0, pays.sum(1).tolist(), offsets[int(pays.any(0).byte().argmax())], *rest) for pays, *rest in arms
         ]
-        self.kinds, self.salts = (
-            options.new_tensor(kinds),
-            salts(part.state.shape[2], options.device).tolist(),
-        )
+        self.kinds = options.new_tensor(kinds)
+        self.salts = salts(part.state.shape[2], options.device).tolist()
 
     def _counted(self, counts: Tensor) -> Tensor:
         return sum(column * salt for column, salt in zip(counts.round().long().unbind(-1), self.salts, strict=True))  # type: ignore[return-value]

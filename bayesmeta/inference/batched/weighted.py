@@ -159,9 +159,9 @@ class WeightedBeliefs(Tabulated, Listing, Keyed, Lookahead, Bounded, Possibiliti
             probs = (self.weights[rows] @ likelihood.probs).double()
             own, columns = probs.nonzero().unbind(-1)
             found.append((rows[own], likelihood.kernel.outcomes[columns], probs[own, columns]))
-        parents, outcomes, probs = zip(*found, strict=True)  # type: ignore[assignment]
-        width = max(1, *(shown.shape[1] for shown in outcomes))
-        return Branches(torch.cat(parents), torch.cat([padded(o, width) for o in outcomes]), torch.cat(probs))  # type: ignore[arg-type]
+        parents, shown, chances = zip(*found, strict=True)
+        width = max(1, *(own.shape[1] for own in shown))
+        return Branches(torch.cat(parents), torch.cat([padded(own, width) for own in shown]), torch.cat(chances))
 
     def _sums(self, field: str, options: Tensor, staked: bool = False) -> Tensor:
         """Each option's `field [N, W]` summed over the weights: `[B, M, J, W]`, padded with zeros.
