@@ -65,10 +65,10 @@ def _chances(arms: Sequence[Arm]) -> Callable[[np.ndarray], tuple[np.ndarray, np
     return chances
 
 
-def _past(arms: Sequence[Arm], end: float) -> float:
+def _past(arms: Sequence[Arm], end: float, above: bool) -> float:
     """How far their best utilities are expected to lie beyond `end`, where only tails that fall as a power reach."""
     heavy = [arm for arm in arms if arm.marginal.index < np.inf]
-    chances = [_chances([arm])(np.array([end]))[int(end > 0)].item() / (arm.marginal.index - 1) for arm in heavy]
+    chances = [_chances([arm])(np.array([end]))[above].item() / (arm.marginal.index - 1) for arm in heavy]
     return abs(end) * sum(chances)
 
 
@@ -94,9 +94,12 @@ def arms_regret(arms: Sequence[Arm], fixed_gap: float) -> Estimate:
     landmarks = [arm.landmarks() for arm in rivals] or [own[:0]]
     marks = np.max([np.sort(points[: len(LADDER)]) for points in landmarks], 0)
     outer = max(landmarks, key=lambda points: points.max(initial=-np.inf))[len(LADDER) :]
+    outer = outer[outer > marks.max(initial=-np.inf)]
     highest = max([-fixed_gap, lowest, *marks, *outer])
     edges = np.unique(np.concatenate([own, marks, outer, [lowest, highest, -fixed_gap]]).clip(lowest, highest))
-    known += _past(rivals, highest) + (_past([holder], lowest) if holder and (rivals or fixed_gap < np.inf) else 0)
+    known += _past(rivals, highest, True) + (
+        _past([holder], lowest, False) if holder and (rivals or fixed_gap < np.inf) else 0
+    )
     nodes, weights = _clenshaw_curtis()
     lines = 1 + sum(len(arm.gaps) for arm in arms)
 
