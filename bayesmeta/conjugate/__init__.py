@@ -6,6 +6,7 @@ from . import (  # noqa: F401 - each registers its family
     finite,
     gamma,
     normal,
+    normal_gamma,
 )
 from .family import FAMILIES, ConjugateFamily, register
 
