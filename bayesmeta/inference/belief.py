@@ -337,14 +337,14 @@ class Belief:
         return vars(self)["_regret"][1]
 
     @cached_property
-    def _sampler(self) -> tuple[Sampler, bool]:
+    def _sampler(self) -> tuple[Sampler, str]:
         return sampler_for(self.program, self.posterior, self.history, self._seed("rare"))
 
     def sampling(self, seed: int, precision: float | None = None) -> Sampling:
         """How to sample values that depend on the utilities, and so on rare worlds too."""
-        (sampler, bounded), linear = self._sampler, self.linear
+        (sampler, doubt), linear = self._sampler, self.linear
         leader = None if linear is None else int(linear.means.argmax())
-        return Sampling(self.program, sampler, self.history, seed, precision, bounded, leader)
+        return Sampling(self.program, sampler, self.history, seed, precision, doubt, leader)
 
     def _origin(self, size: Callable[[], int | None]) -> Origin:
         population = lambda: self._sampler[0].population(size(), self._seed("population"))

@@ -10,60 +10,25 @@ from ..core.history import History
 from ..core.losses import TargetLoss
 from ..core.seeds import derive, generator
 from ..program.runner import Program
-from .mixture import Mixture, noise, uniform
 from .normal_scores import NormalScores
 from .particles import island_size
 from .population import ISLANDS, Population, Posterior, Sampler
-from .rare_events import PROBES, RARE, Scout
+from .proposal import Proposal
+from .rare_events import RARE, Scout
 
-STEPS = (24, 12, 24, 24)  # of the chains before each fit of the proposal, until it is good
-ENOUGH = 100  # effective draws of the rare worlds, in a trial of a good proposal
-MAX_FITTED_DIMENSIONS, MAX_NUMBERS = 40, 2**23
-ODD = 30  # the likelihood-ratio statistic at which a coordinate of the chains is taken to be unlike the bulk's
-DEFENSIVE = 0.25  # the share of proposals that cover the bulk, by which the two samples are put on one scale
+STEPS = (6, 6, 12, 12, 12, 12)  # of the chains before each fit of the proposal, until it is good
+GOOD, USELESS = 0.012, 0.001  # a proposal's effective draws of the rare worlds, as a share of its draws
+MAX_NUMBERS = 2**23
 # Rare worlds are sampled on purpose if they carry this share of a mean stake; the rarest fifth of it is left out.
 MATTERS = 1e-4
-
-
-class Proposal:
-    """A mixture fitted to rare Normal scores in the coordinates where they stand out, plus a standard Normal.
-
-    If the other coordinates are independent of those, they are taken from the posterior's own draws, and so cost
-    no accuracy however many they are.
-    """
-
-    def __init__(self, space: NormalScores, scores: Tensor, stream: torch.Generator) -> None:
-        mean, variance = scores.mean(0), scores.var(0)
-        oddness = (mean**2 + variance - 1 - variance.log()) * len(scores)
-        # Among many coordinates most have no bearing, and show how far the chains are from independent draws.
-        odd = oddness > max(ODD, ODD * float(oddness.median()) / 2 * (space.dims > MAX_FITTED_DIMENSIONS))
-        odd = odd if odd.any() else oddness > ODD
-        count = min(MAX_FITTED_DIMENSIONS, len(scores) // 12, int(odd.sum()))
-        self.space, self.fitted = space, oddness.argsort(descending=True)[: max(1, count)]
-        self.shift = (mean * odd).index_fill(0, self.fitted, 0.0)
-        self.mixture = Mixture(scores[:, self.fitted], stream)
-        usual = space.bulk[space.bulk_density.isfinite()]
-        self._anchor, (a, b) = usual[0, self.fitted], usual[:128].chunk(2)
-        joint = lambda own, rest: space.place(rest.index_copy(1, self.fitted, own[:, self.fitted]))[1]
-        dependence = (joint(a, b) + joint(b, a) - joint(a, a) - joint(b, b)).abs().max()
-        self.borrows = count < space.dims and not self.shift.any() and bool(dependence < 1e-6)
-
-    def sample(self, donors: Tensor, stream: torch.Generator) -> Tensor:
-        """As many scores as there are `donors`, which are the scores of the posterior's own draws."""
-        size, rest = len(donors), donors if self.borrows else noise(donors, stream)
-        usual = rest.index_copy(1, self.fitted, noise(donors, stream, size, len(self.fitted)))
-        rare = (rest + self.shift).index_copy(1, self.fitted, self.mixture.sample(size, stream))
-        return torch.where(uniform(usual, stream, size, 1) < DEFENSIVE, usual, rare)
-
-    def log_density(self, scores: Tensor) -> Tensor:
-        """Up to a constant."""
-        normal, own = lambda scores: -(scores.square() + math.log(2 * math.pi)) / 2, scores[:, self.fitted]
-        rare = torch.cat([self.mixture.log_density(some) for some in own.split(2**14)])
-        rare += scores @ self.shift - self.shift @ self.shift / 2
-        mixed = torch.logaddexp(math.log(DEFENSIVE) + normal(own).sum(1), math.log(1 - DEFENSIVE) + rare)
-        if self.borrows:
-            return mixed + self.space.place(scores.index_copy(1, self.fitted, self._anchor.expand_as(own)))[1]
-        return mixed + normal(scores).index_fill(1, self.fitted, 0.0).sum(1)
+INFINITE_REGRET = (
+    "The expected regret seems to be infinite: ever rarer worlds go on adding to it, as with a Cauchy prior and a "
+    "linear utility. Bound the utility, or use a lighter tail."
+)
+UNWEIGHED = (
+    "Rare worlds carry much of what is at stake, and lie in too many places to be weighed, so the decision may be "
+    "wrong too. Give the quantity that the loss turns on a site of its own in the prior."
+)
 
 
 def bridged(drawn: Tensor, proposed: Tensor) -> Tensor:
@@ -130,31 +95,33 @@ def _mattering(weights: Tensor, stakes: Tensor) -> Tensor:
     return torch.empty_like(order, dtype=torch.bool).scatter_(0, order, carried > MATTERS / 5)
 
 
-def sampler_for(program: Program, posterior: Posterior, history: History, seed: int) -> tuple[Sampler, bool]:
-    """What to draw worlds from when decisions are at stake, and whether the leader's expected regret is finite.
+def sampler_for(program: Program, posterior: Posterior, history: History, seed: int) -> tuple[Sampler, str]:
+    """What to draw worlds from when decisions are at stake, and any reason why no error can be trusted.
 
     That is the posterior itself, unless rare worlds matter.
     """
     densities = [] if isinstance(program.problem.loss, TargetLoss) else posterior.densities()
     spaces = [NormalScores(density, derive(seed, "bulk")) for density in densities]
     if not (spaces := [space for space in spaces if space.dims and space.misfit < math.inf]):
-        return posterior, True
+        return posterior, ""
     space = min(spaces, key=lambda space: space.misfit)
     scout = Scout(program, space, history, derive(seed, "scout"))
     stream, chains = scout.stream, max(64, scout.size // 4)
     if not len(scores := scout.rare_scores()):
-        return posterior, True
+        return posterior, ""
     scores = scores[torch.randperm(max(chains, len(scores)), generator=stream, device=scores.device) % len(scores)]
     scores = scores[:chains]
     for attempt, steps in enumerate(STEPS):
-        earlier = scout.settled(scores, steps - steps // 3, eager=steps // 2 - 2)
-        scores = scout.settled(earlier, steps // 3)
+        eager = 0 if attempt else round(6 * math.log(2 * space.dims))
+        earlier = scout.settled(scores, eager + steps, eager)
+        scores = scout.settled(earlier, steps)
         proposal = Proposal(space, torch.cat([earlier, scores]), stream)
         trial = scout.at(proposal.sample(space.bulk[torch.arange(2 * scout.size) % len(space.bulk)], stream))
         drawn = proposal.log_density(space.bulk) - space.bulk_density
         weights = bridged(drawn[None], (proposal.log_density(trial.scores) - trial.log_density)[None])[0, len(drawn) :]
         shares = _shares(weights, trial.stakes) * (trial.stakes.amax(1) > RARE)
-        good = not shares.any() or bool((shares / shares.sum()).square().sum() * ENOUGH * scout.size < PROBES)
+        efficiency = float(1 / (shares / shares.sum()).square().sum() / len(shares)) if shares.any() else 1.0
+        good = efficiency > GOOD
         if good and (attempt or shares.sum() < MATTERS / 100):
             break
         # Chains don't cross between separate regions, so half start again where the weights say that mass is.
@@ -162,9 +129,11 @@ def sampler_for(program: Program, posterior: Posterior, history: History, seed: 
             torch.multinomial((shares / shares.sum()).clamp_max(1 / 256), len(scores[::2]), True, generator=stream)
         ]
     if good and shares.sum() < MATTERS:
-        return posterior, True
+        return posterior, ""
     leads = trial.table - trial.table[:, scout.leader, None]
     means = scout.usual_leads + weights * (trial.stakes.amax(1) > RARE) @ leads
     if scout.unbounded(scores, int(means.argmax())):
-        return posterior, False
-    return ImportanceSampler(posterior, scout, proposal), True
+        return posterior, INFINITE_REGRET
+    return ImportanceSampler(
+        posterior, scout, proposal
+    ), UNWEIGHED if efficiency < USELESS and shares.sum() > MATTERS else ""

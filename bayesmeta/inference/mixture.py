@@ -49,10 +49,8 @@ class Mixture:
         return kernel + (self.log_weights - self.factors.diagonal(dim1=1, dim2=2).log().sum(1))[:, None]
 
     def log_density(self, points: torch.Tensor) -> torch.Tensor:
-        dims = points.shape[1]
-        constant = math.lgamma(FREEDOM / 2 + dims) - math.lgamma((FREEDOM + dims) / 2)
-        constant -= dims / 2 * math.log(math.pi * (FREEDOM + dims))
-        return self._parts(points).logsumexp(0).nan_to_num(-math.inf) + constant
+        """Up to a constant."""
+        return self._parts(points).logsumexp(0).nan_to_num(-math.inf)
 
     def sample(self, size: int, stream: torch.Generator) -> torch.Tensor:
         dims = self.means.shape[1]

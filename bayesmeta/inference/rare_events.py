@@ -147,6 +147,8 @@ class Scout:
         for step in range(steps):
             size, share = uniform(scores, self.stream, 2, len(scores), 1)
             angles = (uniform(scores, self.stream) < 1.5 * share) * (3 * 24**-size).clamp_max(math.pi / 2)
+            if step < eager and step % 3:  # drop whatever has no bearing
+                angles = (uniform(scores, self.stream) < share / 2) * torch.full_like(size, math.pi / 2)
             proposed = scores * angles.cos() + noise(scores, self.stream) * angles.sin()
             theirs, inward = self.at(proposed).log_importance, (scores.square() - proposed.square()).sum(1) / 2
             accepted = uniform(level, self.stream).log() < theirs - level - (
@@ -163,4 +165,4 @@ class Scout:
         found = self.at(torch.cat([scores, torch.where(farthest, few * factors, few).flatten(0, 1)]))
         importance = found.log_density + (found.table.amax(1) - found.table[:, leader]).log()
         ends = importance[found.stakes.amax(1) > HIGHEST / 1e6]
-        return bool((ends > importance.nan_to_num(-math.inf).quantile(0.9, interpolation="lower") - 4).any())
+        return bool((ends > importance.nan_to_num(-math.inf).quantile(0.9, interpolation="lower") - 2).any())

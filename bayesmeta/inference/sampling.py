@@ -21,10 +21,6 @@ MAX_ENTRIES = 2**24  # of any one table
 WORK = 1.6e8  # table entries in all, which take a few seconds
 # A precision that was asked for may take samples this many times larger, and this many of them.
 LARGER, MAX_SAMPLES = 4, 64
-UNBOUNDED = (
-    "The expected regret seems to be infinite: ever rarer worlds go on adding to it, as with a Cauchy prior and a "
-    "linear utility. Sampled values therefore have infinite errors. Bound the utility, or use a lighter tail."
-)
 
 Results = dict[Hashable, Replicated]
 Measure = Callable[[Population, Sequence[Hashable], int], Results]
@@ -43,7 +39,7 @@ class Sampling:
 
     Attributes:
         precision: The standard error that the user asked for, as a share of the highest value.
-        bounded: False if the stakes seem to have no finite mean, so that no sample can bound its error.
+        doubt: Why no sample can bound its error, if that is so.
         leader: The column of the Bayes decision, if a closed form gives it.
     """
 
@@ -52,7 +48,7 @@ class Sampling:
     history: History
     seed: int
     precision: float | None = None
-    bounded: bool = True
+    doubt: str = ""
     leader: int | None = None
 
     @property
@@ -75,8 +71,8 @@ class Sampling:
             population = self.sampler.population(pilot, derive(seed, "pilot"))
         looped = program.mapper.looped()
         found = measure(population, keys, derive(seed, 0))
-        if not self.bounded:
-            warnings.warn(UNBOUNDED, RuntimeWarning, stacklevel=2)
+        if self.doubt:
+            warnings.warn(f"{self.doubt} Sampled values have infinite errors.", RuntimeWarning, stacklevel=2)
             return {key: result.widened(math.inf) for key, result in found.items()}
         slow = program.mapper.looped() != looped or (not population.exact and program.prior.loops)
         size, larger = len(population.worlds), LARGER if self.precision else 1

@@ -6,19 +6,24 @@ from torch import Tensor
 from ..core.errors import ModelError
 from ..inference.cells import standardised
 from ..inference.population import Population
+from ..program.rows import distinct_rows, rounded
 
 MANY = 200
 UNRELATED = 0.01  # the share of the utilities' variance that may be unrelated between neighbours
 
 
-def refuse_identifiers(who: str, population: Population, distinct: Tensor, cells: Tensor, table: Tensor) -> None:
-    """Check a quantity that takes the values `distinct [K, width]`, the one numbered `cells [N]` in each world.
+def refuse_identifiers(who: str, population: Population, values: Tensor, table: Tensor) -> None:
+    """Check a quantity that has the `values [N, width]` in the population's worlds.
 
     A column of a table of draws gives its row away, and with it every other column. A parameter on a grid does
     too, but there the utilities of neighbouring values are close: their variogram falls to zero.
     """
-    if not any(map(_many_reals, distinct.unbind(1))):
+    if not population.exact:  # a number that never recurs from one island to another is truly continuous
+        few = min(len(values) // 2, 4096)
+        values = values[:, [bool(torch.isin(column[:few], column[-few:]).any()) for column in values.unbind(1)]]
+    if not any(map(_many_reals, values.unbind(1))):
         return
+    distinct, cells = distinct_rows(rounded(values))
     from scipy.spatial import KDTree
 
     # Two independent halves of a sample give products without its noise. Listed worlds have none.

@@ -56,7 +56,7 @@ class _Gauge:
         if self.values is not None:
             distinct, classes = distinct_rows(rounded(self.values))
             if population.exact or len(distinct) * WORLDS_PER_CELL <= len(classes):
-                self.classes, self.count, self.distinct = classes, len(distinct), distinct
+                self.classes, self.count = classes, len(distinct)
 
     def _payoffs(self, table: torch.Tensor) -> Payoffs:
         stakes = UtilityTable(tuple(range(table.shape[1])), table, logarithmic=True)
@@ -99,6 +99,8 @@ class _Gauge:
 
     def _from_table(self, table: KernelTable, kernel: Kernel, seed: int) -> Replicated:
         probs, exact = table.probs, self.population.exact
+        if self.values is not None:
+            refuse_identifiers("The target", self.population, self.values, probs)
         if self.values is not None and self.classes is None:
             # Information is symmetric: this is the value of learning the target when Y is to be reported.
             found = self._payoffs(probs).of_continuous(self.values, seed, self.deep)
@@ -115,7 +117,6 @@ class _Gauge:
         elif self.classes is None:
             noise = entropy(probs)
         else:
-            refuse_identifiers("The target", self.population, self.distinct, self.classes, probs)
             joint = self.sums.combined(self.sums.by_cell(self.classes, self.count, probs))
             noise = -torch.xlogy(joint, joint / joint.sum(2, True).clamp_min(1e-300)).sum(1)
         parts = entr(marginal) - noise

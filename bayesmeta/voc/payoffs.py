@@ -85,13 +85,9 @@ class Payoffs(Leads):
         `target` computes them, if the world determines them.
         """
         distinct, cells = distinct_rows(rounded(values))
-        if (
-            target is not None
-            and any(site.discrete for site in self.program.sites.values())
-            and (self.population.exact or 4 * len(distinct) < len(values))
-        ):
+        if target is not None:
             who = "The target" if computation is None else f"The outcome of computation {computation!r}"
-            refuse_identifiers(who, self.population, distinct, cells, self.table)
+            refuse_identifiers(who, self.population, values, self.table)
         crowded = self.population.exact or len(distinct) * WORLDS_PER_CELL <= len(values)
         if not crowded and not (self.changing and computation is not None):
             return self.of_continuous(values, seed, target=target)
@@ -125,8 +121,8 @@ class Payoffs(Leads):
             levels.append(self._gain(sums)[0])
         candidates, proved = [], 0.0
         for fine, coarse in zip(levels, levels[1:], strict=False):
-            # Each halving gains between a quarter (smooth) and half (a step) of what the last one did.
-            rest = max(0.0, fine.estimate.value - coarse.estimate.value) / 2
+            # Each halving gains between a quarter (smooth) and half (a step) of what the last did along its axis.
+            rest = max(0.0, fine.estimate.value - coarse.estimate.value) * points.shape[1] / 2
             unseen = max(rest, proved - fine.estimate.value)
             candidates.append(replace(fine, values=fine.values + rest).widened(unseen))
             proved = max(proved, fine.estimate.value - 2 * fine.estimate.stderr)
