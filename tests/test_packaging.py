@@ -38,3 +38,16 @@ def test_importing_loads_no_heavy_library_and_nothing_that_is_not_shipped():
     unwanted = {"pandas", "scipy", "matplotlib", "arviz", "xarray", "models", "inference", "benchmarks"}
     assert "bayesmeta" in loaded
     assert not unwanted & set(loaded)
+
+
+def test_gradient_descent_converges_and_leaves_the_process_alone():
+    code = """if True:
+        import os, sys, warnings, torch
+        from bayesmeta.core.optimiser import descent
+        before = list(warnings.filters), dict(os.environ)
+        step = descent([x := torch.zeros(2, requires_grad=True)])
+        for _ in range(300):
+            step((x - 3).square().sum(), 0.1)
+        print(*x.round(decimals=3).tolist(), before == (warnings.filters, os.environ), "torch._dynamo" in sys.modules)
+    """
+    assert python(code, ROOT).split() == ["3.0", "3.0", "True", "False"]

@@ -82,7 +82,7 @@ class Layout:
         return sum(part.width for part in self.parts)
 
     @cached_property
-    def form(self) -> tuple[Hashable, ...]:
+    def form(self) -> tuple[tuple[Hashable, tuple[int, ...]], ...]:
         """Equal for layouts whose vectors mean the same, whatever their dtypes."""
         return tuple((part.name, part.shape) for part in self.parts)
 

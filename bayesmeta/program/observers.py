@@ -105,8 +105,8 @@ class Margins(Observer):
 
     def saw(self, call: Call) -> None:
         if call.name in _COMPARISONS and call.args and isinstance(call.result, torch.Tensor):
-            first, *rest = *call.args, *call.kwargs.values()
-            others = [0.0] if call.name in _AGAINST_ZERO else rest
+            first, *rest = call.args
+            others = [0.0] if call.name in _AGAINST_ZERO else [*rest, *call.kwargs.values()]
             margins = [first.double() - other for other in others if isinstance(other, torch.Tensor | float | int)]
             self._found += [margin.flatten() for margin in margins if varies(margin)]
 
