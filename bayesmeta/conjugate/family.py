@@ -179,15 +179,19 @@ class ConjugateFamily(ABC):
 
     def shifts(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
         """How each outcome moves the expected features `[..., Y, K]`, and its probability."""
-        uniform = (torch.arange(QUANTILES).to(state) + 0.5) / QUANTILES
-        state, terms = state[..., None, :].expand(*state.shape[:-1], QUANTILES, -1), [t[..., None] for t in terms]
-        after = self.features(self.updated(state, terms, self.draw(state, terms, uniform)))
-        return after - after.mean(-2, keepdim=True), torch.full_like(uniform, 1 / QUANTILES)
+        each, own = state[..., None, :], [term[..., None] for term in terms]
+        if self.overrides("outcomes"):
+            values, probs = self.outcomes(state, terms)
+        else:
+            probs = state.new_full((QUANTILES,), 1 / QUANTILES)
+            values = self.draw(each, own, probs.cumsum(0) - probs / 2)
+        after = self.features(self.updated(each.expand(*state.shape[:-1], probs.shape[-1], -1), own, values))
+        return after - (probs[..., None] * after).sum(-2, keepdim=True), probs
 
     # Value.
 
     def overrides(self, method: str) -> bool:
-        """Whether it has its own `myopic` or `information`. The ones here only guide plans, and users see samples."""
+        """Whether it has its own. The `myopic` and `information` here only guide plans, and users see samples."""
         return getattr(type(self), method) is not getattr(ConjugateFamily, method)
 
     def myopic(self, state: Tensor, terms: Terms, gaps: Tensor, scores: Tensor, tails: bool) -> Tensor:
