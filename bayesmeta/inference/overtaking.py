@@ -127,5 +127,5 @@ def arms_regret(arms: Sequence[Arm], fixed_gap: float) -> Estimate:
         rough = done[:, 3] >= max(allowed / len(done), done[:, 3].max() / 1e4)
         cuts = np.linspace(done[rough, 0], done[rough, 1], 5, axis=1)
         done, fresh = done[~rough], np.column_stack([cuts[:, :-1].ravel(), cuts[:, 1:].ravel()])
-    value, error = known + float(done[:, 2].sum()), float(done[:, 3].sum())
+    value, error = float(known + done[:, 2].sum()), float(done[:, 3].sum())
     return Estimate(value, exact=True) if error <= EXACT * value + 1e-290 else Estimate(value, error)
