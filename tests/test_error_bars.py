@@ -10,7 +10,7 @@ import torch
 from scipy import stats
 
 import bayesmeta as bm
-from bayesmeta.inference import sampling
+from bayesmeta.inference import importance, sampling
 from benchmarks import hard_cases
 
 
@@ -44,6 +44,7 @@ RUINS = {
     "shell": (dist.Normal(0 * ONES, 1.0), lambda x: x.norm() > stats.chi(20).isf(RARE)),
     "ball": (dist.Normal(0 * ONES, 1.0), lambda x: (x - SIGNS / 2).square().sum() < stats.ncx2(20, 5).ppf(RARE)),
     "any of 20": (dist.Normal(0 * ONES, 1.0), lambda x: x.max() > stats.norm.isf(RARE / 20)),
+    "sum of Cauchys": (dist.Cauchy(0 * ONES, 1.0), lambda x: x.sum() > 20 * stats.cauchy.isf(RARE)),
     "flag": (
         lambda: torch.stack([pyro.sample("x", dist.Laplace(0.0, 1.0)), pyro.sample("flag", dist.Bernoulli(RARE))]),
         lambda x: x[1],
@@ -55,12 +56,22 @@ RUINS = {
 @pytest.mark.parametrize("name", RUINS)
 def test_a_rare_ruin_is_found_and_weighed(name):
     law, ruined = RUINS[name]
-    assert_close(
-        bm.evpi(bm.infer(go_or_not(law, lambda x: 1 - 0.5 / RARE * ruined(x)), seed=0)),
-        0.5,
-        0.15 + 0.15 * (name == "any of 20"),
-    )
+    assert_close(bm.evpi(bm.infer(go_or_not(law, lambda x: 1 - 0.5 / RARE * ruined(x)), seed=0)), 0.5, 0.15)
     assert bm.infer(go_or_not(law, lambda x: 1 - 3 / RARE * ruined(x)), seed=0).decision == 0
+
+
+def test_each_decision_has_a_ruin_of_its_own():
+    prior = lambda: pyro.sample("x", dist.Normal(0 * ONES, 1.0).to_event(1))
+    utilities = lambda x: torch.cat([1 - 2 / RARE * (x > stats.norm.isf(RARE)), torch.zeros(1)])
+    belief = bm.infer(bm.Problem(prior, lambda x, c: None, [0], decisions=range(21), utilities=utilities), seed=0)
+    assert belief.decision == 20 and belief.risk == pytest.approx(1, abs=0.01)
+
+
+def test_rare_worlds_that_cannot_be_weighed_give_infinite_errors(monkeypatch):
+    monkeypatch.setattr(importance, "USELESS", 1.0)
+    belief = bm.infer(go_or_not(dist.Normal(0.0, 1.0), lambda x: 1 - 1e5 * (x > 5)), seed=0)
+    with pytest.warns(RuntimeWarning, match="too many places"):
+        assert bm.evpi(belief).stderr == math.inf
 
 
 @pytest.mark.parametrize("method", ["auto", "smc"])
@@ -199,6 +210,15 @@ def test_a_column_that_gives_its_row_away_is_refused(share, extra):
     other, column = torch.randn(2, 1000, generator=torch.Generator().manual_seed(0))
     with pytest.raises(bm.ModelError, match="table of draws"):
         bm.evppi(table_of(1000, other + share * column, extra), lambda t: column[t[0]], seed=0)
+
+
+def test_a_column_is_refused_beside_a_latent_and_however_its_row_is_drawn():
+    table = torch.randn(5000, 2, generator=torch.Generator().manual_seed(0))
+    row = lambda x: table[(5000 * x[0]).long()]
+    belief = bm.infer(go_or_not(dist.Uniform(torch.zeros(2), 1.0), lambda x: row(x)[0] + 0.1 * x[1]), seed=0)
+    for target in (lambda x: row(x)[1], lambda x: (row(x)[1], x[1])):
+        with pytest.raises(bm.ModelError, match="table of draws"):
+            bm.evppi(belief, target, seed=0)
 
 
 def test_grids_and_row_numbers_are_not_refused():
