@@ -57,7 +57,7 @@ def positive(site: PriorSite, *values: np.ndarray) -> np.ndarray:
     return prior
 
 
-@dataclass(frozen=True)
+@dataclass
 class Draw:
     """One element of a kernel's site of distribution `kind`, which depends only on the features `columns`.
 

@@ -235,13 +235,14 @@ def beyond(moves: Tensor, gaps: Tensor) -> Tensor:
 
 def standard_variates(shapes: Tensor, rng: np.random.Generator) -> Tensor:
     """A variate for each of a family's `shapes`. Gammas come as logs, which don't underflow at small shapes."""
-    given = shapes.numpy()
-    if (normal := np.isinf(given)).all():
+    given, normal = shapes.numpy(), np.isinf(shapes.numpy())
+    if normal.all():
         return torch.from_numpy(rng.normal(size=given.shape))
+    if normal.any():
+        variates = torch.from_numpy(rng.normal(size=given.shape))
+        return variates.where(shapes.isinf(), standard_variates(shapes.nan_to_num(posinf=1), rng))
     with np.errstate(divide="ignore"):
-        variates = np.log(rng.gamma(np.where(normal, 0, given) + 1)) - rng.exponential(size=given.shape) / given
-    variates[normal] = rng.normal(size=normal.sum())
-    return torch.from_numpy(variates)
+        return torch.from_numpy(np.log(rng.gamma(given + 1)) - rng.exponential(size=given.shape) / given)
 
 
 @dataclass(frozen=True)

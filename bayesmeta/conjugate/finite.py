@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..core.arrays import quantile_index, stacked
-from ..program.structure.sites import PriorSite
+from ..program.structure.sites import FINITE, PriorSite
 from ..program.structure.tracing import Unstructured
 from .blocks import Additive, Draw, Group
 from .discrete import Discrete, simplex_spread
@@ -32,7 +32,7 @@ def _binomial_table(trials: np.ndarray | float, probs: np.ndarray, width: int) -
 
 
 class Finite(Discrete):
-    priors = likelihoods = (dist.Bernoulli, dist.Binomial, dist.Categorical)
+    priors = likelihoods = FINITE
     tabular = True
 
     def __init__(self, name: str) -> None:

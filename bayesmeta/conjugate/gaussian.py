@@ -1,7 +1,9 @@
 """Conditioning a Gaussian on a linear reading.
 
 `scalar_update` does it for one independent coordinate, in constant time. `SquareRoot` does it for tied ones, and stays
-accurate for vague priors and exact reveals.
+accurate for vague priors and exact reveals. Two other forms stay apart: rollouts keep `Correlated`'s low-rank
+covariance where that is safe, for half the work, and samplers pin reveals in `inference.coordinates`, where each
+world has a covariance of its own and gradients must pass through it.
 """
 
 from dataclasses import dataclass, replace

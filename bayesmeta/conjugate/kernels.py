@@ -3,14 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..core.outcomes import Layout
+from ..core.outcomes import Layout, Part
 from ..program.structure.probing import Probed
 from ..program.structure.sites import gaussian_value, parameters, standardised
 from ..program.structure.tracing import Tag, Unstructured, mark
@@ -74,7 +74,7 @@ class Reader:
         if len(homes) > 1 or (home := homes.pop()) is None:
             raise Unstructured("an outcome depends on several latents at once")
         family, block = home
-        draw = replace(draw, columns=self.groups[family].columns[block])
+        draw.columns = self.groups[family].columns[block]
         if draw.kind not in family.likelihoods or (terms := family.read(draw)) is None:
             raise Unstructured(f"its {draw.kind.__name__} outcome is not conjugate to the prior")
         return Reading(family, block, terms)
@@ -109,29 +109,31 @@ class Call:
             if self.used > len(self.noise):
                 raise MoreNoise("its outcome is too long")
             self.scales += slots.values()
-            return gaussian_value(law, self.noise[start : self.used])
+            return gaussian_value(law, self.noise[slice(start, self.used) if shape else start])
         if law.event_shape:
             raise Unstructured(f"the elements of site {name!r} are drawn together")
         # Each draw stands as its serial number, which shows where the outcome has put it.
         dtype = torch.long if isinstance(law, torch.distributions.Categorical) else torch.float64
-        serials = self.noise.new_full(shape, len(self.draws), dtype=dtype)
-        serials = serials + torch.arange(count).view(shape) if count > 1 else serials
+        serials = self.noise.new_zeros(shape, dtype=dtype)
+        if self.draws or count > 1:
+            serials = serials + torch.arange(count).view(shape) + len(self.draws)
         self.draws += [(type(law), slots, element, count) for element in range(count)]
         return mark(serials, Tag((), f"the draw at {name!r} is transformed", int if law.support.is_discrete else float))
 
     def finish(self, outcome: Any) -> None:
-        self.layout = Layout.of(outcome)
-        self.parts = recorded(self.record, Layout.tensors(outcome)).values()
+        self.parts = recorded(self.record, Layout.tensors(outcome))
 
     def kernel(self, found: list[Probed], reader: Reader) -> Kernel:
-        if self.layout.width > MAX_OUTCOME_WIDTH:
+        parts = {name: found[slot] for name, slot in self.parts.items()}
+        layout = Layout(tuple(Part(name, tuple(p.values.shape[1:]), p.values.dtype) for name, p in parts.items()))
+        if layout.width > MAX_OUTCOME_WIDTH:
             raise Unstructured("its outcome is too long")
         if not all(found[slot].constant and (found[slot].affine[0] >= 0).all() for slot in self.scales):
             raise Unstructured("the scale of its noise is uncertain or negative")
         readings: dict[int, Reading] = {}
         values: dict[int, Additive] = {}
         unreturned = dict(enumerate(self.draws))
-        for part in (found[slot] for slot in self.parts):
+        for part in parts.values():
             start = len(readings) + len(values)
             if not part.drawn:
                 offsets, moves = part.affine
@@ -146,7 +148,7 @@ class Call:
                 given = {name: found[slot] for name, slot in slots.items()}
                 readings[place] = reader.draw(Draw(kind, given, element, count, np.zeros(0)))
         readings |= reader.values(values) if values else {}
-        return Kernel(self.layout, tuple(readings[place] for place in range(self.layout.width)))
+        return Kernel(layout, tuple(readings[place] for place in range(layout.width)))
 
 
 def recorded(record: list[torch.Tensor], tensors: Mapping[Any, torch.Tensor]) -> dict[Any, int]:

@@ -53,7 +53,8 @@ class Normal(ConjugateFamily):
             weights = moves[group.columns[:, 0]]
             if np.count_nonzero(moves) > np.count_nonzero(weights) or not (weights.any() or noise.any()):
                 continue
-            # Noise shared with earlier elements is known once they are, so take it out (Gram-Schmidt).
+            # Noise shared with earlier elements is known once they are, so take it out (Gram-Schmidt). This
+            # only makes the readings independent: it needs no outcome, and updates no belief.
             own, mix = noise.copy(), np.zeros(place)
             for earlier, other in readings.items():
                 if other.terms[2] > 0 and (share := own @ directions[earlier] / other.terms[2]):

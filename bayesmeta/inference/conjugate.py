@@ -135,7 +135,8 @@ class ConjugatePosterior(Parametric):
     def _variates(self, count: int | None, seed: int) -> Tensor:
         """What worlds are functions of: independent standard Normals and logs of Gammas."""
         rng, count = np.random.default_rng(derive(seed, "features")), count or DEFAULT_DRAWS
-        return torch.hstack([standard_variates(own[own > 0].expand(count, -1), rng) for own in self._shapes])
+        drawn = [standard_variates(own[own > 0].expand(count, -1), rng) for own in self._shapes]
+        return torch.hstack(drawn) if len(drawn) > 1 else drawn[0]
 
     def densities(self) -> list[Density]:
         shapes = torch.cat([own[own > 0] for own in self._shapes]).to(self.program.device)

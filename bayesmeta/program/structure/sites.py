@@ -4,7 +4,7 @@
 |---|---|
 | Gaussian | a standard Normal coordinate, of which the value is a linear function |
 | Dirichlet | its coordinates |
-| Discrete | an indicator for each value |
+| Finite | an indicator for each value |
 | Any other | the value itself; a Uniform is rescaled to [0, 1] |
 """
 
@@ -25,6 +25,7 @@ from .probing import CHECK_ROWS, LONG_STEP, Probed, Probes
 from .tracing import Unstructured, tag_of
 
 MAX_FEATURES = 5_000
+FINITE = (dist.Bernoulli, dist.Binomial, dist.Categorical)
 GAUSSIAN = (dist.Normal, dist.MultivariateNormal, dist.LowRankMultivariateNormal)
 
 
@@ -40,7 +41,8 @@ def standardised(law: Any) -> bool:
 
 def gaussian_value(law: Any, noise: torch.Tensor) -> torch.Tensor:
     """A Gaussian site's value, as an affine function of standard Normal `noise`."""
-    noise = noise.reshape(law.batch_shape + law.event_shape)
+    shape = law.batch_shape + law.event_shape
+    noise = noise.reshape(shape) if shape else noise
     if type(law) is dist.Normal:
         return law.loc + law.scale * noise
     return law.loc + (law.scale_tril @ noise.unsqueeze(-1)).squeeze(-1)
@@ -109,11 +111,11 @@ class PriorSite:
 
     def __post_init__(self) -> None:
         law = self.law
-        self.kind, self.shape, self.discrete = type(law), law.batch_shape + law.event_shape, law.support.is_discrete
+        self.kind, self.shape, self.finite = type(law), law.batch_shape + law.event_shape, type(law) in FINITE
         if not self.shape.numel() or (self.kind is dist.Binomial and not law.total_count.max() < MAX_FEATURES):
             raise Unstructured(f"prior site {self.name!r} is empty or has too many values")
-        self.simplex = self.discrete or self.kind is dist.Dirichlet
-        if self.discrete:
+        self.simplex = self.finite or self.kind is dist.Dirichlet
+        if self.finite:
             self.width = int(torch.as_tensor(getattr(law.support, "upper_bound", 1)).max()) + 1
         else:
             self.width = law.event_shape[0] if self.simplex else 1
@@ -134,11 +136,12 @@ class PriorSite:
         return self.parameters[name].affine[0].reshape(self.count, -1)
 
     def _own_values(self, features: torch.Tensor) -> torch.Tensor:
-        if self.discrete:
+        if self.finite:
             features = features.reshape(len(features), -1, self.width).argmax(-1)
         values = features.reshape(len(features), *self.shape)
         if self.kind is dist.Uniform:
-            return self.law.low.detach() + (self.law.high - self.law.low).detach() * values
+            low, high = self.law.low.detach().double(), self.law.high.detach().double()
+            return low + (high - low) * values
         return values if self.kind is dist.Categorical else values.double()
 
     def values(self, features: torch.Tensor) -> torch.Tensor:
@@ -169,10 +172,10 @@ def probes_for(sites: list[PriorSite]) -> Probes:
     for site in sites:
         size = site.stop - site.start
         steps.append(np.full(size, 1.0 if site.simplex else LONG_STEP))
-        owners.append(np.repeat(site.columns[:, 0], site.width) if site.discrete else np.full(size, -1))
+        owners.append(np.repeat(site.columns[:, 0], site.width) if site.finite else np.full(size, -1))
         draws = rng.random((CHECK_ROWS, site.count, site.width))
         if site.simplex:
-            draws = draws == draws.max(-1, keepdims=True) if site.discrete else draws
+            draws = draws == draws.max(-1, keepdims=True) if site.finite else draws
             draws = draws / draws.sum(-1, keepdims=True)
         checks.append(draws.reshape(CHECK_ROWS, size))
     return Probes(np.concatenate(steps), np.concatenate(owners), np.hstack(checks))
