@@ -258,6 +258,13 @@ def shifted_in_place():
     return sd
 
 
+def shifted_under_a_view():
+    sd = gamma() ** -0.5
+    view, _ = torch.broadcast_tensors(sd, torch.zeros(1, 2))
+    sd += 1e-20
+    return view[0]
+
+
 def hierarchical():
     level = pyro.sample("level", dist.Normal(0.0, 1.0))
     with pyro.plate("arms", 2):
@@ -276,6 +283,7 @@ NEAR_MISSES = {
     "far clamp on the precision": arms(lambda: gamma().clamp(min=1e-30).rsqrt()),
     "jitter": arms(lambda: (gamma() + 1e-20).rsqrt()),
     "jitter in place": arms(shifted_in_place),
+    "jitter under a view": arms(shifted_under_a_view),
     "prior from another arm": arms(scale=lambda sd: sd[[1, 0]]),
     "shared noise": arms(prior=shared_noise),
     "tempered": arms(prior=tempered),

@@ -141,6 +141,8 @@ class Tracer(Observer):
         if name == "broadcast_tensors":
             for source, output in zip(args, result, strict=True):
                 mark(output, replace(tag_of(source), drawn=None, fresh=False))
+                if tag_of(source).power:  # adding to it in place would leave the view no power
+                    mark(source, replace(tag_of(source), fresh=False))
         elif outputs and (in_place or outputs[0] is not inputs[0]):
             rule = _rule(name, args, kwargs, inputs, outputs[0])
             conditions = dict.fromkeys(condition for tag in tags for condition in tag.conditions)
