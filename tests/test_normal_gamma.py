@@ -146,6 +146,8 @@ def test_several_outcomes_a_step(kernel):
     value, nats = bm.myopic_voc(belief)[0], bm.information_gain(belief)[0]
     assert value.exact and value.value == approx(gain(*FIRST, CENTRE, count=3))
     assert nats.exact and nats.value == approx(information(*FIRST[1:3], 3))
+    last_step = bm.dynamic_voc(belief, bm.Budget(1), seed=0)[0]
+    assert last_step.value == approx(value.value)
 
 
 def test_a_kernel_that_shows_a_rescaled_average():

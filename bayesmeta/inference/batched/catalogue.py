@@ -26,6 +26,7 @@ class Catalogue:
         self.kernels: list[Kernel] = []
         self._numbers: dict[Any, int] = {}
         self._places: list[list[tuple[int, int]]] = []
+        self._summaries: list[tuple[int, int]] = []
 
     def options(self, computations: Sequence[Label], history: History, pooled: bool = False) -> list[int] | Declined:
         """The options that `computations` are at `history`. `pooled` ones teach the same, in fewer numbers."""
@@ -38,11 +39,13 @@ class Catalogue:
     def _number(self, kernel: Kernel) -> int:
         key = kernel.key if self.structure.problem.kernel_reads_history else kernel
         if key not in self._numbers:
-            families = list(self.readings)
-            self._places.append([(families.index(r.family), self.readings[r.family].add(r)) for r in kernel.readings])
+            place = lambda r: (list(self.readings).index(r.family), self.readings[r.family].add(r))
+            self._places.append(places := list(map(place, kernel.readings)))
+            pools = len(kernel.pooled.readings) == 1 < len(places)
+            self._summaries.append(place(kernel.pooled.readings[0]) if pools else (places or [(-1, 0)])[0])
             self._numbers[key] = len(self.kernels)
             self.kernels.append(kernel)
-            for cached in ("places", "uniform"):
+            for cached in ("places", "summaries", "uniform"):
                 vars(self).pop(cached, None)
         return self._numbers[key]
 
@@ -52,6 +55,11 @@ class Catalogue:
         width = max(1, *map(len, self._places), 0)
         rows = [places + [(-1, 0)] * (width - len(places)) for places in self._places or [[]]]
         return torch.tensor(rows, device=self.device).permute(1, 2, 0).contiguous()
+
+    @cached_property
+    def summaries(self) -> Tensor:
+        """`[2, options]`: the same for the one reading that an option pools into, or else for its first."""
+        return torch.tensor(self._summaries or [(-1, 0)], device=self.device).T
 
     @cached_property
     def uniform(self) -> int | None:

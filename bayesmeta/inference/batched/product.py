@@ -118,12 +118,15 @@ class ProductBeliefs(Factored, Listing, Keyed, Lookahead, Bounded, Possibilities
     def only_blocks(self) -> Blocks | None:
         return self._blocks().get(0) if (len(self.parts), self.catalogue.uniform) == (2, 0) else None  # with the noise
 
-    def _users(self, options: Tensor, element: int) -> Iterator[tuple[int, Tensor | None, Tensor]]:
-        """Each part that `options` read at that element, where they do (None: everywhere), and the readings."""
+    def _users(self, options: Tensor, element: int | None) -> Iterator[tuple[int, Tensor | None, Tensor]]:
+        """Each part that `options` read at that element, where they do (None: everywhere), and the readings.
+
+        Without an element, these are the catalogue's `summaries`.
+        """
         if self.catalogue.uniform is not None:
             yield self.catalogue.uniform, None, options
             return
-        parts, readings = self.catalogue.places[element][:, options]
+        parts, readings = (self.catalogue.summaries if element is None else self.catalogue.places[element])[:, options]
         for part in parts.unique().tolist():
             if part >= 0:
                 yield part, parts == part, readings * (parts == part)
@@ -183,7 +186,7 @@ class ProductBeliefs(Factored, Listing, Keyed, Lookahead, Bounded, Possibilities
                 beliefs = beliefs.take(kept)._read(options, element, outcomes, None)
         return Branches(parents, outcomes, probs)
 
-    def _by_part(self, options: Tensor, element: int, measure: Callable[[Any, Tensor], Tensor]) -> Tensor:
+    def _by_part(self, options: Tensor, element: int | None, measure: Callable[[Any, Tensor], Tensor]) -> Tensor:
         """`measure(part, readings)` for that element of each option; zero where it has none."""
         result = self.expected.new_zeros(len(self.expected), options.shape[1])
         for number, mask, readings in self._users(options, element):
@@ -192,21 +195,21 @@ class ProductBeliefs(Factored, Listing, Keyed, Lookahead, Bounded, Possibilities
         return result
 
     def _compound(self, options: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Each offered option that has several readings, with the rows and slots where it is offered."""
+        """Each offered option that doesn't pool into one reading, with the rows and slots where it is offered."""
         if len(self.catalogue.places) > 1:
             for option in options.unique().tolist():
-                if len(self.catalogue.kernels[option].readings) > 1:
+                if len(self.catalogue.kernels[option].pooled.readings) > 1:
                     yield option, *(options == option).expand(len(self.expected), -1).nonzero().unbind(-1)
 
     def myopic(self, options: Tensor, tails: bool = False) -> Tensor:
         """Counts are summed to about 1e-15 of the stakes, or with `tails` to a small share of the value itself."""
-        values = self._by_part(options, 0, lambda part, readings: part.myopic(self.expected, readings, tails))
+        values = self._by_part(options, None, lambda part, readings: part.myopic(self.expected, readings, tails))
         for option, rows, slots in self._compound(options):
             values[rows, slots] = self.take(rows).compound_myopic(option, POLICY_POINTS, 0)[0]
         return values
 
     def exact_myopic(self, option: int) -> bool:
-        readings = self.catalogue.kernels[option].readings
+        readings = self.catalogue.kernels[option].pooled.readings
         return (len(readings) == 1 and readings[0].family.overrides("myopic")) or self.catalogue.listable(option)
 
     def compound_myopic(self, option: int, points: int, seed: int, tails: bool = False) -> tuple[Tensor, bool]:
@@ -270,7 +273,7 @@ class ProductBeliefs(Factored, Listing, Keyed, Lookahead, Bounded, Possibilities
     def information(self, options: Tensor) -> Tensor:
         """By the chain rule, with median earlier elements: exact for one reading and for Gaussian vectors."""
         measure = lambda part, readings: part.information(readings)
-        values = self._by_part(options, 0, measure)
+        values = self._by_part(options, None, measure)
         for option, rows, slots in self._compound(options):
             beliefs, chosen = self.take(rows), torch.full_like(rows, option)
             outcomes = self.expected.new_zeros(len(rows), len(self.catalogue.places))
