@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..core import arguments, seeds
+from ..core.actions import STOP
 from ..core.declined import Declined
 from ..core.estimates import Values
 from ..core.objectives import Objective, check_objective
@@ -14,6 +15,7 @@ from .certificates import check_certifiable
 from .effort import EFFORTS, SOLVING, Effort
 from .exact import plan_exactly, refusal
 from .fantasies import Fantasies
+from .floors import above_myopic
 from .pending import values_with_pending
 from .plan import Plan, Planner
 from .report import best, reported
@@ -80,15 +82,19 @@ class Planning:
             return self.plan(fantasies, objective, effort, drawn)
 
         def report(plan: Plan) -> Values:
-            if choice_only:
+            if choice_only and not plan.approximates:
                 return Values({}, "dynamic VOC", {}, objective, best(plan.fantasies.states, objective, plan.choices()))
-            return reported(plan.appraisal(), objective, drawn)
+            values = reported(plan.appraisal(), objective, drawn)
+            hurried = not effort.thorough or self.seconds is not None
+            if hurried and (values.best is not STOP or effort.expired):
+                return values
+            return above_myopic(values, plan.doubts(values), belief, drawn)
 
         def work(root: State) -> Values:
             check_certifiable(root, objective)
             if belief.pending:
                 return values_with_pending(root, belief.pending, costs, objective, planned, effort, drawn)
-            plan = planned(Fantasies.of(root), effort)
+            plan = planned(Fantasies.of(root, belief), effort)
             self._last = plan if plan.resumable else self._last
             return report(plan)
 

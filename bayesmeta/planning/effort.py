@@ -21,7 +21,7 @@ class Effort:
         sampled: Work on sampled rollouts.
         first_look: The most that the smallest batch of rollouts may take. Past it, fewer computations get
             rollouts, and then the rollouts are shortened.
-        particles: Multiplies the last two on particles, whose steps are dear.
+        particles: Multiplies the tuning on particles, where it also picks the agent.
         rollouts: The rollouts for each computation, in place of `sampled` unless there is a deadline.
         transitions: The most that one Bellman recursion may follow.
         thorough: False leaves more choices to the base policy, and follows no solution that had to be cut off.
@@ -34,7 +34,7 @@ class Effort:
     tuning: float = 3e8
     sampled: float = 1e9
     first_look: float = 2e9
-    particles: float = 3.0
+    particles: float = 2.0
     rollouts: int | None = None
     transitions: int = 40_000_000
     thorough: bool = True

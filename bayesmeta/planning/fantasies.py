@@ -20,16 +20,20 @@ ROLLED = 8
 
 @dataclass(frozen=True)
 class Fantasies:
-    """F states after the pending results, with `weights [F]`. `listed` means that there are no others."""
+    """F states after the pending results, with `weights [F]`. `listed` means that there are no others.
+
+    If the one state is that of a `belief`, a planner may draw fresh worlds from it.
+    """
 
     states: State
     weights: Tensor
     listed: bool
+    belief: Belief | None = None
 
     @classmethod
-    def of(cls, states: State) -> "Fantasies":
+    def of(cls, states: State, belief: Belief | None = None) -> "Fantasies":
         """Just these states, with nothing pending."""
-        return cls(states, torch.full_like(states.budget, 1 / len(states)), True)
+        return cls(states, torch.full_like(states.budget, 1 / len(states)), True, belief)
 
     def thinned(self, seed: int) -> "Fantasies":
         """Few enough of them for rollouts, by systematic resampling."""

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from ..core.declined import Declined
+from ..core.estimates import Values
+from ..core.history import Label
 from ..core.objectives import Objective
 from ..inference.belief import Belief
 from ..policy import Policy
@@ -49,6 +51,7 @@ class Plan(Policy):
 
     fantasies: Fantasies
     resumable = False  # whether it is worth keeping for `resumed`
+    approximates = False  # whether it may have `doubts`
 
     @abstractmethod
     def appraisal(self) -> Appraisal:
@@ -57,6 +60,10 @@ class Plan(Policy):
     def choices(self) -> Tensor:
         """The appraisal's `slots`, which some plans can find with less work."""
         return self.appraisal().slots
+
+    def doubts(self, values: Values) -> list[Label]:
+        """The computations in whose single step `myopic_voc` may find more than their `values`."""
+        return []
 
     def resumed(self, belief: Belief, objective: Objective, effort: Effort) -> "Plan | None":
         """The plan at a later belief, if this one gives exactly what planning afresh would."""

@@ -1,36 +1,46 @@
 """Sampled rollouts: run a macro-action, then a base policy, and score what it gained."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..core.arrays import quantile_index
 from ..core.objectives import Objective
 from ..episodes import HALT, MAX_STEPS, CommonRandomNumbers, play
-from ..inference.batched.base import Uniforms
-from ..inference.batched.likelihoods import LikelihoodTable, Tabulated
+from ..inference.batched.base import BeliefBatch, Work, distinct, required
+from ..inference.batched.likelihoods import LikelihoodTable, Tables, Tabulated
 from ..inference.batched.state import State
-from ..inference.batched.weighted import by_option
-from ..inference.families import quantile_index
 from .base_policy import BasePolicy
 from .effort import BATCH_OVERHEAD, Effort
+from .induction import GridPolicy
+from .linear_gaussian import LinearGaussian
 from .race import GROUPS
+from .signals import tabulated_faithfully
+from .simulator import MAX_REPEATS_DRAWN, Simulator
 
-MAX_GROUP_SIZE = 1_024
+MAX_GROUP_SIZE = 4_096
 NO_STEP = -1
+# A block of repeats is at most this share of what is known of it, of the steps so far, and of those left.
+GRAIN = 0.2
 
 
-def group_size(work: float, rows: int, steps: float, state: State) -> int:
-    """The largest power of two that `rows` candidates can have in each group of rollouts; 0 if none fits."""
-    each = (work / max(1.0, steps) - BATCH_OVERHEAD) / (rows * GROUPS * state.mdp.work.step)
-    return 0 if each < 1 else min(MAX_GROUP_SIZE, 2 ** int(math.log2(each)))
+def on_particles(state: State) -> bool:
+    """Whether the beliefs can't be trusted to draw their own outcomes, so that rollouts need real worlds."""
+    return isinstance(state.beliefs, Tabulated) and not state.beliefs.exact
+
+
+def group_size(work: float, each: float, steps: float) -> int:
+    """The largest power of two of rollouts that fit in each group, if a step of one touches `each`; or 0."""
+    fitting = (work / max(1.0, steps) - BATCH_OVERHEAD) / (GROUPS * each)
+    return 0 if fitting < 1 else min(MAX_GROUP_SIZE, 2 ** int(math.log2(fitting)))
 
 
 class Scores(NamedTuple):
-    """`gains [candidates, cost weights, GROUPS]`: mean net gains, whose mean over groups is the estimate."""
+    """`gains [candidates, stopping rules, GROUPS]`: mean net gains, whose mean over groups is the estimate."""
 
     gains: Tensor
     steps: float  # the mean length of a rollout
@@ -38,39 +48,75 @@ class Scores(NamedTuple):
     complete: bool  # False if the deadline stopped some early
 
 
+class Stops(NamedTuple):
+    """Stopping rules that one run scores all of: either cost weights of the base policy, or numbers of steps."""
+
+    cost_weights: Sequence[float] = ()
+    lengths: Sequence[int] = ()
+
+
+OWN_STOP = Stops()
+
+
 @dataclass(frozen=True)
 class RolloutEstimator:
-    """Plays rollouts of `base_policy`, for at most `horizon` steps."""
+    """Plays rollouts of `base_policy`, for at most `horizon` steps.
+
+    Attributes:
+        grid: Chooses in place of the base policy, wherever it has foreseen the state.
+        agent: On particles, the belief that the policy acts on.
+        simulator: On particles, gives the true worlds.
+    """
 
     objective: Objective
     base_policy: BasePolicy
     horizon: int = MAX_STEPS
+    grid: GridPolicy | None = None
+    agent: Literal["gaussian", "weighted"] = "weighted"
+    simulator: Callable[[Tables], Simulator] = field(default=Simulator, repr=False)
+
+    def _simulator(self, state: State) -> Simulator:
+        return self.simulator(required(state.beliefs, Tabulated).tables)
+
+    def seen(self, state: State) -> State:
+        """`state`, with the kind of belief that the base policy was tuned on."""
+        return self._simulator(state).gaussian(state) if self.agent == "gaussian" else state
+
+    def work(self, state: State) -> Work:
+        """The counts for one rollout from `state`."""
+        if not on_particles(state):
+            return state.mdp.work
+        one, offered = state.take(state.ids[:1] * 0), state.mdp.root_actions.labels.shape[1]
+        agent = self.seen(one) if self.agent == "gaussian" else self._simulator(one).weighted(one)
+        counts = zip(state.mdp.work, state.beliefs.work(offered), agent.beliefs.work(offered), strict=True)
+        return Work(*(total - root + own for total, root, own in counts))  # type: ignore[arg-type]
 
     def run(
-        self, origins: State, macros: Tensor, size: int, seed: int, effort: Effort, cost_weights: Sequence[float] = ()
+        self, origins: State, macros: Tensor, size: int, seed: int, effort: Effort, stops: Stops = OWN_STOP
     ) -> Scores:
         """`GROUPS * size` rollouts from each row of `origins`; `size` is a power of two.
 
         Each starts with its row of `macros [B, L]`, label numbers padded with NO_STEP, for as long as those can
-        run. All rows share random numbers. With `cost_weights`, one run scores each of those stopping rules.
+        run. All rows share random numbers.
         """
-        policy = replace(self.base_policy, cost_weight=min(cost_weights, default=self.base_policy.cost_weight))
-        particles = isinstance(origins.beliefs, Tabulated) and not origins.beliefs.exact
-        estimator, kind = replace(self, base_policy=policy), _HeldOutBatch if particles else _Batch
-        numbers = origins.mdp.work.size + 4 * origins.open.shape[1]
-        at_once = max(1, (2**22 if origins.ids.device.type == "cpu" else 2**28) // numbers)
+        weight = min(stops.cost_weights, default=self.base_policy.cost_weight)
+        estimator = replace(self, base_policy=replace(self.base_policy, cost_weight=weight))
+        kind, numbers = _RealBatch if on_particles(origins) else _Batch, self.work(origins).size
+        at_once = max(
+            1, (2**22 if origins.ids.device.type == "cpu" else 2**28) // (numbers + 4 * origins.open.shape[1])
+        )
         rollouts = torch.arange(len(origins) * GROUPS * size, device=origins.ids.device)
         gains, controls, steps, batches, complete = [], [], 0, 0, True
         for piece in rollouts.split(at_once):
             draws, rows = piece // len(origins), piece % len(origins)  # so a deadline cuts all rows alike
             random = CommonRandomNumbers(draws // size, seed, draws % size, size)
-            batch = kind(estimator, origins.repeated(rows), macros[rows], random, effort, cost_weights)
-            play(batch.start, self.objective, batch.choose, batch, math.inf)
-            gains.append(batch.gains * batch.weights)
+            batch = kind(estimator, macros[rows], random, effort, stops)
+            play(batch.begin(origins, rows), self.objective, batch.choose, batch, math.inf)
+            gains.append(batch.gains)
             controls.append(batch.control_variate)
-            steps, batches, complete = steps + int(random.runs.sum()), batches + batch.step, complete and batch.complete
+            steps, batches, complete = steps + batch.steps, batches + batch.step, complete and batch.complete
         columns = (torch.cat(own).view(GROUPS, size, len(origins), -1).movedim(2, 0) for own in (gains, controls))
-        work = steps * origins.mdp.work.step + batches * BATCH_OVERHEAD
+        work = steps * self.work(origins).step + batches * BATCH_OVERHEAD
         return Scores(_controlled(*columns).mean(2).mT, steps / len(rollouts), work, complete)
 
 
@@ -95,130 +141,153 @@ class _Batch:
     """
 
     def __init__(
-        self,
-        estimator: RolloutEstimator,
-        start: State,
-        macros: Tensor,
-        random: CommonRandomNumbers,
-        effort: Effort,
-        cost_weights: Sequence[float],
+        self, estimator: RolloutEstimator, macros: Tensor, random: CommonRandomNumbers, effort: Effort, stops: Stops
     ) -> None:
-        self.estimator, self.start, self.macros, self.random, self.effort = estimator, start, macros, random, effort
-        self.certify = estimator.objective.needs_proof
-        self.floors = start.budget.new_tensor(cost_weights or [0.0]) * estimator.objective.price
-        self.counted = start.budget.new_ones(len(start), len(self.floors))
+        self.estimator, self.macros, self.random, self.effort, self.stops = estimator, macros, random, effort, stops
+        self.certify, self.price = estimator.objective.needs_proof, estimator.objective.price
+        rules = len(stops.cost_weights or stops.lengths or [None])
+        self.counted = macros.new_ones(len(macros), rules, dtype=torch.float64)  # whether each rule has gone on
         self.gains, self.control_variate = torch.zeros_like(self.counted), torch.zeros_like(self.counted)
-        self.weights: Tensor | float = 1.0
-        self.lost = torch.zeros_like(start.open[:, 0])  # no particle explains what was seen, so they stop
-        self.step, self.complete = 0, True
+        self.stages = torch.zeros_like(random.streams)
+        self.step, self.steps, self.complete = 0, 0, True
+
+    def begin(self, origins: State, rows: Tensor) -> State:
+        return origins.repeated(rows)
 
     def choose(self, state: State) -> Tensor:
         estimator, slots = self.estimator, torch.full_like(state.ids, HALT)
+        if self.step and self.effort.expired:
+            self.complete &= self.step >= max(estimator.horizon, self.macros.shape[1]) or not state.open.any()
+            return slots
         if self.step < self.macros.shape[1]:
             found, places = ((state.actions.labels == self.macros[state.ids, self.step, None]) & state.open).max(-1)
             slots = places.masked_fill(~found, HALT)
-        free = (slots == HALT) & state.open.any(-1) & ~self.lost[state.ids]
-        going = self.step < estimator.horizon and free.any()
-        if going and self.effort.expired:
-            self.complete = False
-        elif going:
-            rows = free.nonzero()[:, 0]
+        free = (slots == HALT) & state.open.any(-1) & (self.step < estimator.horizon)
+        if estimator.grid is not None and free.any():
+            chosen, foreseen = estimator.grid.choose(state, self.stages[state.ids])
+            slots, free = torch.where(free & foreseen, chosen, slots), free & ~foreseen
+        if len(rows := free.nonzero()[:, 0]):
             own = state if len(rows) == len(state) else state.take(rows)
             rates = estimator.base_policy.rates(own, estimator.objective)
             slots[rows] = estimator.base_policy.choose(own, estimator.objective, rates)
-            if len(self.floors) > 1:
-                self.counted[own.ids] *= rates.amax(-1, keepdim=True) > self.floors
+            if len(self.stops.cost_weights) > 1:
+                floors = self.price * rates.new_tensor(self.stops.cost_weights)
+                self.counted[own.ids] *= rates.amax(-1, keepdim=True) > floors
+        if self.stops.lengths:
+            self.counted *= slots.new_tensor(self.stops.lengths) > self.step
         self.step += 1
         return slots
 
     def respond(self, state: State, slots: Tensor) -> list[State]:
-        after, gross = self._stepped(state, slots, self.random.next(state, slots))
-        gains = gross - self.estimator.objective.price * state.at(state.actions.costs, slots)
+        after, gains = self._stepped(state, slots)
         self.gains.index_add_(0, state.ids, gains[:, None] * self.counted[state.ids])
+        if grid := self.estimator.grid:
+            self.stages[state.ids] = grid.after(self.stages[state.ids], state.at(state.actions.labels, slots))
+        self.steps += len(state)
         return [after]
 
-    def _stepped(self, state: State, slots: Tensor, uniforms: Uniforms) -> tuple[State, Tensor | float]:
-        after = state.drawn(slots, uniforms)
+    def _stepped(self, state: State, slots: Tensor) -> tuple[State, Tensor]:
+        """The next states, and the net gains."""
+        options, charges = state.at(state.actions.options, slots), self.price * state.at(state.actions.costs, slots)
+        uniforms, beliefs = self.random.next(state, slots), state.beliefs
+        if isinstance(beliefs, Tabulated) and not all(
+            tabulated_faithfully(beliefs.tables, o) for o in distinct(options)
+        ):
+            worlds, seed = quantile_index(beliefs.weights, uniforms(0)), int(uniforms(1).sum() * 2**32)
+            outcomes = self.estimator._simulator(state).outcomes(tuple(worlds.tolist()), seed)
+            after, summed = (
+                state.updated(slots, outcomes.shown(options, torch.arange(len(state)).to(slots), 0 * slots)),
+                False,
+            )
+        else:
+            after, summed = state.drawn(slots, uniforms), isinstance(beliefs, Tabulated) or state.exact_myopic(options)
         if self.certify:
-            return after, 0.0
-        summed = isinstance(state.beliefs, Tabulated) or state.exact_myopic(state.at(state.actions.options, slots))
+            return after, -charges
         if summed and state.fixed_decisions:
             expected = state.myopic(slots[:, None])
             surprise = (after.best() - state.best())[:, None] - expected
             self.control_variate.index_add_(0, state.ids, surprise * self.counted[state.ids])
-            return after, expected[:, 0]
+            return after, expected[:, 0] - charges
         if not state.fixed_decisions or state.beliefs.logarithmic:
-            return after, after.best() - state.best()
-        return after, after.best() - after.means.gather(1, state.leaders[:, None])[:, 0]
+            return after, after.best() - state.best() - charges
+        return after, after.best() - after.means.gather(1, state.leaders[:, None])[:, 0] - charges
 
     def settle(self, state: State) -> None:
         if self.certify:
             self.gains[state.ids] += state.stop_values(self.estimator.objective)[:, None]
 
 
-class _HeldOutBatch(_Batch):
-    """Rollouts on particles, which would flatter themselves if they also supplied the truth.
+class _RealBatch(_Batch):
+    """Rollouts on particles: only the agent approximates.
 
-    Group g acts on all particles but the g-th island. Its true world comes from that island, and the posterior on
-    that island judges its decisions, which is the realised gain with the world averaged out.
+    Each has a true world, in which the user's own kernels give its outcomes and the true utility scores its
+    decision. So however crude the agent's belief, the score is that of a plan which can be played.
     """
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        start, beliefs, self.groups = self.start, self.start.beliefs, self.random.streams
-        assert isinstance(beliefs, Tabulated)
-        self.tables, self.width = beliefs.tables, beliefs.weights.shape[1] // GROUPS
-        self.island = self.groups[:, None] * self.width + torch.arange(self.width, device=start.ids.device)
-        self.judges = beliefs.weights.gather(1, self.island).double()
-        self.weights = GROUPS * self.judges.sum(-1, keepdim=True)
-        self.truths = self.island[:, 0] + quantile_index(self.judges, self.random.uniforms(start.ids, 0 * start.ids))
-        self.judges = _normalised(self.judges)
-        outside = torch.ones_like(beliefs.weights).scatter_(1, self.island, 0)
-        self.start = replace(start, beliefs=beliefs.reweighted(outside))
+    def begin(self, origins: State, rows: Tensor) -> State:
+        self.simulator = simulator = self.estimator._simulator(origins)
+        ids, groups = torch.arange(len(rows), device=rows.device), self.random.streams
+        self.worlds, self.weights = simulator.truths(origins, rows, groups, self.random.uniforms(ids, 0 * ids))
+        assert self.random.places is not None
+        count = len(simulator.population.worlds)
+        draws, self.places = (self.random.places * count + self.worlds).unique(return_inverse=True)
+        self.outcomes = simulator.outcomes(tuple((draws % count).tolist()), self.random.seed + int(draws[-1]))
+        self.taken = torch.zeros_like(self.weights)
+        self.held = self._utilities(origins, rows, ids)  # of the decision that each rollout would now take
+        if self.estimator.agent == "gaussian":
+            return simulator.gaussian(origins).repeated(rows)
+        return simulator.weighted(origins.repeated(rows), groups)
 
-    def _judged(self, state: State) -> Tensor:
-        """The value, in the judges' eyes, of what each row would now decide."""
-        judges, island = self.judges[state.ids], self.island[state.ids]
-        if self.tables.logarithmic:
-            reports = state.means.clamp_min(1 / len(self.tables.weights)).log()
-            return (judges * reports.gather(1, self.tables.utilities.argmax(-1)[island])).sum(-1)
-        leaders = state.leaders[:, None]
-        return (judges * self.tables.utilities[island, leaders]).sum(-1)
+    def _utilities(self, state: State, rows: Tensor | slice, ids: Tensor) -> Tensor:
+        """What the decisions in `rows` are truly worth in the worlds of rollouts `ids`."""
+        leaders, worlds = state.leaders[rows], self.worlds[ids]  # first, as it may add decisions
+        if not state.beliefs.logarithmic:
+            return self.simulator.utilities[worlds, leaders]
+        chances = torch.linalg.vecdot(state.means[rows], self.simulator.utilities[worlds])
+        return chances.clamp_min(1 / len(self.simulator.tables.weights)).log()
 
-    def _foreseen(self, state: State, rows: Tensor, option: int) -> Tensor:
-        """What the judges expect the rows' change of decision to gain, over all of an option's outcomes."""
-        assert isinstance(state.beliefs, Tabulated)
-        ids, table, likelihood = state.ids[rows], self.tables.by_decision, self.tables.likelihood(option)
-        choices = state.beliefs.take(rows).payoffs(rows.new_tensor([[option]]))[:, 0].max(1, keepdim=True).indices
-        judged = table.view(-1, GROUPS, self.width).transpose(0, 1)[self.groups[ids]] * self.judges[ids, None].float()
-        sums = judged @ likelihood.probs.view(GROUPS, self.width, -1)[self.groups[ids]]
-        kept = sums.take_along_dim(state.leaders[rows, None, None], 1)
-        return (sums.gather(1, choices) - kept).sum((1, 2)).double()
+    def _stepped(self, state: State, slots: Tensor) -> tuple[State, Tensor]:
+        ids, beliefs = state.ids, state.beliefs
+        options, labels, costs = (state.at(getattr(state.actions, f), slots) for f in ("options", "labels", "costs"))
+        runs, repeats = self.random.count(ids, labels), self._repeats(state, options, costs)
+        if isinstance(beliefs, LinearGaussian) and repeats.max() > 1:
+            readings = self.outcomes.readings(options, self.places[ids], runs, repeats)
+            self.random.runs[ids, labels] += ((repeats - 1) * (repeats <= MAX_REPEATS_DRAWN)).int()
+            costs = costs * repeats
+            after = replace(state, beliefs=beliefs.after(options, readings, repeats), budget=state.budget - costs)
+        else:
+            shown = self.outcomes.shown(options, self.places[ids], runs)
+            after = state.advanced(slots, _updated(state, options, shown), shown)
+        self.taken[ids] += repeats
+        weights, gains = self.weights[ids], 0 * costs
+        if not self.certify:
+            # Until it learns something, an agent keeps the decision that all the particles chose.
+            before = state.means
+            moved = not state.fixed_decisions or (after.means - before).abs().amax(-1) > 1e-5 * before.abs().amin(-1)
+            gains = (self._utilities(after, slice(None), ids) - self.held[ids]) * moved
+            self.held[ids] += gains
+        return after, weights * gains - self.price * costs * (weights if self.step > 1 else 1)
 
-    def _stepped(self, state: State, slots: Tensor, uniforms: Uniforms) -> tuple[State, Tensor | float]:
-        assert isinstance(state.beliefs, Tabulated)
-        uniform, ids, weights = uniforms(0), state.ids, state.beliefs.weights
-        summed = state.fixed_decisions and not (self.certify or self.tables.logarithmic)
-        expected = torch.zeros_like(state.budget)
-
-        options = state.at(state.actions.options, slots)
-        for option, rows in by_option(options) if summed else ():
-            expected[rows] = self._foreseen(state, rows, option)
-
-        def shown(likelihood: LikelihoodTable, rows: Tensor) -> Tensor:
-            columns = quantile_index(likelihood.probs[self.truths[ids[rows]]], uniform[rows])
-            likelihoods = likelihood.by_outcome.view(-1, GROUPS, self.width)[columns, self.groups[ids[rows]]]
-            self.judges[ids[rows]] = _normalised(self.judges[ids[rows]] * likelihoods)
-            if likelihood.has_zeros:
-                self.lost[ids[rows]] |= torch.linalg.vecdot(weights[rows], likelihood.by_outcome[columns]) == 0
-            return columns
-
-        after = state.advanced(slots, *state.beliefs.observed(options, shown))
-        if self.certify or summed:
-            return after, expected
-        # The old decision is judged afresh, so that a step which keeps it scores exactly zero.
-        return after, self._judged(after) - self._judged(state)
+    def _repeats(self, state: State, options: Tensor, costs: Tensor) -> Tensor:
+        """`[B]`, how often to run each row's option before looking again."""
+        most = GRAIN * self.taken[state.ids].minimum(state.budget / costs)
+        repeatable = state.mdp.static and state.done is None and self.estimator.grid is None
+        if not (isinstance(state.beliefs, LinearGaussian) and repeatable and most.max() >= 2):
+            return torch.ones_like(options)
+        longest = MAX_REPEATS_DRAWN if self.simulator.fresh else 2**40 // len(self.taken) // len(state.mdp.labels)
+        return most.minimum(GRAIN * state.beliefs.worth(options)).clamp(1, longest).long()
 
 
-def _normalised(weights: Tensor) -> Tensor:
-    return weights / weights.sum(-1, keepdim=True).clamp_min(1e-300)
+def _updated(state: State, options: Tensor, outcomes: Tensor) -> BeliefBatch:
+    """An agent's beliefs after real outcomes. Particles read a number as the nearest one that they have a table for."""
+    beliefs = state.beliefs
+    if not isinstance(beliefs, Tabulated) or any(
+        beliefs.tables.likelihood(option).kernel.widths is None for option in distinct(options)
+    ):
+        return beliefs.updated(options, outcomes)
+
+    def nearest(likelihood: LikelihoodTable, rows: Tensor) -> Tensor:
+        nodes = likelihood.kernel.outcomes[:, 0]
+        return torch.searchsorted((nodes[1:] + nodes[:-1]) / 2, outcomes[rows, 0])
+
+    return beliefs.observed(options, nearest)[0]

@@ -1,6 +1,7 @@
 """Picks the base policy that does best on this problem, by racing each on the belief itself."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import compress
 
@@ -10,16 +11,20 @@ from torch import Tensor
 from ..core.objectives import Objective
 from ..core.seeds import derive
 from ..episodes import MAX_STEPS
-from ..inference.batched.likelihoods import Tabulated
+from ..inference.batched.likelihoods import Tables, Tabulated
 from ..inference.batched.parts import Factored
 from ..inference.batched.state import State
 from .base_policy import BasePolicy
 from .effort import BATCH_OVERHEAD, Effort
-from .race import GROUPS, margin, race
-from .rollouts import RolloutEstimator, group_size
+from .induction import induced
+from .race import BEHIND, GROUPS, margin, race
+from .rollouts import RolloutEstimator, Stops, group_size, on_particles
+from .signals import tabulated_faithfully
+from .simulator import Simulator
 
 PRECISION = 0.0002  # of the gain: a smaller lead is not worth more rollouts
 COST_WEIGHTS = (1.3, 1.0, 0.8, 0.48, 0.36, 0.27, 0.18)  # tried besides each policy's own
+FEW_DIMENSIONS = 4  # particles can follow a vector or a reveal only in so few
 # Each stage's share of the work, and the most rollouts in a group.
 STAGES = ((0.2, 16), (0.4, 128), (0.4, 1_024))
 
@@ -51,25 +56,61 @@ def _family(root: State, objective: Objective) -> list[BasePolicy]:
     return family + [BasePolicy(reach=0.15)] if objective.price else [BasePolicy(reach=0.15), *family]
 
 
-def tuned(root: State, objective: Objective, effort: Effort, seed: int) -> tuple[RolloutEstimator, float]:
-    """Rollouts of the best base policy that the effort can find, and their mean length."""
-    family, work, step = _family(root, objective), effort.tuning, root.mdp.work.step
+def _estimators(
+    root: State, objective: Objective, effort: Effort, simulator: Callable[[Tables], Simulator], long: bool
+) -> list[RolloutEstimator]:
+    """Each base policy with each kind of agent that may suit, the default first."""
+    plain = family = [RolloutEstimator(objective, policy, simulator=simulator) for policy in _family(root, objective)]
+    rivals = []
+    if on_particles(root) and root.open.any() and not (objective.needs_proof or root.beliefs.logarithmic):
+        assert isinstance(root.beliefs, Tabulated)
+        gaussian = [replace(estimator, agent="gaussian") for estimator in plain]
+        if long:
+            return gaussian
+        tables = root.beliefs.tables
+        faithful = all(tabulated_faithfully(tables, option) for option in root.actions.options[root.open].tolist())
+        few = sum(site[0].numel() for site in tables.population.worlds.sites.values()) <= FEW_DIMENSIONS
+        if effort.thorough or not faithful:
+            family, rivals = gaussian, plain[:2] if effort.thorough and (faithful or few) else []
+    if not effort.thorough or not (grid := induced(family[0].seen(root), objective, effort.share(0.5))):
+        return family + rivals
+    gridded = [replace(own[0], grid=grid) for own in (family, rivals) if own]
+    listed = isinstance(root.beliefs, Tabulated) and root.beliefs.exact  # a few worlds are seldom near Gaussian
+    return family + gridded if listed else gridded + family[:2] + rivals[1:]
+
+
+def tuned(
+    root: State,
+    objective: Objective,
+    effort: Effort,
+    seed: int,
+    simulator: Callable[[Tables], Simulator] = Simulator,
+    long: bool = False,
+) -> tuple[RolloutEstimator, float]:
+    """Rollouts of the best base policy and agent that the effort can find, and their mean length.
+
+    If the horizon is `long`, only an agent that steps in blocks will do.
+    """
+    family, work = _estimators(root, objective, effort, simulator, long), effort.tuning
+    steps = [estimator.work(root).step for estimator in family]
     longest = float(root.budget) / root.mdp.cheapest if root.mdp.cheapest else math.inf
     if effort.rollouts is not None:
-        work = min(work, 4 * max(GROUPS, effort.rollouts) * root.open.shape[1] * step)
-    work *= effort.sharing * (longest >= 3)  # the last step is exact, so with two there is little to tune
-    horizon = int(max(256 if objective.needs_proof else 8, min(MAX_STEPS, work / (BATCH_OVERHEAD + GROUPS * step))))
-    if not objective.price and horizon < longest < math.inf and root.mdp.problem.repeat:
-        return RolloutEstimator(objective, family[0]), longest
+        work = min(work, 4 * max(GROUPS, effort.rollouts) * root.open.shape[1] * root.mdp.work.step)
+    # The last step is exact, so with two there is little to tune but the agent.
+    work *= effort.sharing * (longest >= 3 or family[0].agent != family[-1].agent)
+    fewest = 256 if objective.needs_proof or long else 8
+    horizon = int(max(fewest, min(MAX_STEPS, work / (BATCH_OVERHEAD + GROUPS * steps[0]))))
+    if not objective.price and horizon < longest < math.inf and root.mdp.problem.repeat and not long:
+        return family[0], longest
     no_macro, priced = root.ids.new_zeros(1, 0), objective.stops_early and objective.price > 0
-    pilot = RolloutEstimator(objective, family[0], horizon).run(root, no_macro, 1, derive(seed, "pilot"), effort)
+    pilot = replace(family[0], horizon=horizon).run(root, no_macro, 1, derive(seed, "pilot"), effort)
     # One run scores all of a policy's cost weights, except a blinkered one's, which alter its ranking too.
     candidates = [
         (number, weight)
-        for number, policy in enumerate(family)
-        for weight in (policy.cost_weight, *(COST_WEIGHTS if priced and policy.guide != "blinkered" else ()))
+        for number, own in enumerate(family)
+        for weighed in [priced and own.base_policy.guide != "blinkered" and own.grid is None]
+        for weight in (own.base_policy.cost_weight, *(COST_WEIGHTS if weighed else ()))
     ]
-
     spent, length = 0.0, pilot.steps
 
     def score(running: Tensor, stage: int, played: int) -> tuple[Tensor, int] | None:
@@ -77,18 +118,22 @@ def tuned(root: State, objective: Objective, effort: Effort, seed: int) -> tuple
         weights: dict[int, list[float]] = {}
         for number, weight in compress(candidates, running[0].tolist()):
             weights.setdefault(number, []).append(weight)
-        share, largest = STAGES[stage]
-        size = min(largest, group_size(share * work / len(weights), 1, length * (1.5 if priced else 1), root))
+        (share, largest), each = STAGES[stage], sum(steps[number] for number in weights) / len(weights)
+        size = min(largest, group_size(share * work / len(weights), each, length * (1.5 if priced else 1)))
         gains: list[Tensor] = []
         for number, own in weights.items():
             if size < 4 or spent > work or effort.expired:  # a low cost weight may run far longer than the pilot
                 return None
-            estimator = RolloutEstimator(objective, family[number], 4 * horizon)
-            scores = estimator.run(root, no_macro, size, derive(seed, stage), effort, own)
+            estimator = replace(family[number], horizon=4 * horizon)
+            scores = estimator.run(root, no_macro, size, derive(seed, stage), effort, Stops(own))
             gains, spent, length = [*gains, scores.gains[0]], spent + scores.work, max(length, scores.steps)
         return (torch.cat(gains), size) if scores.complete else None
 
     means = race(root.open.new_ones(1, len(candidates)), score, PRECISION).means[0]
-    number, weight = candidates[int(margin(means - means[0]).argmax())]  # the default, unless clearly beaten
-    best, steps = replace(family[number], cost_weight=weight), max(1.0, pilot.steps if pilot.complete else horizon)
-    return RolloutEstimator(objective, best, max(64, min(4 * horizon, int(40 * steps)))), steps
+    # The default stays unless clearly beaten, and more clearly by a slower agent, which would leave fewer rollouts.
+    slower = root.open.new_tensor([family[number].agent != family[0].agent for number, _ in candidates])
+    leads = torch.where(slower, margin(means - means[0], BEHIND), margin(means - means[0]))
+    number, weight = candidates[int(leads.argmax())]
+    policy, length = replace(family[number].base_policy, cost_weight=weight), max(1.0, pilot.steps)
+    length = length if pilot.complete else horizon
+    return replace(family[number], base_policy=policy, horizon=max(64, min(4 * horizon, int(40 * length)))), length

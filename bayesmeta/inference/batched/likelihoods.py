@@ -128,7 +128,7 @@ class Tables:
         self._joins: dict[Any, tuple[Tensor, Tensor]] = {}
 
     def _set_stakes(self, stakes: UtilityTable) -> None:
-        self._stakes, self.columns, self.logarithmic = stakes, stakes.columns, stakes.logarithmic
+        self.stakes, self.columns, self.logarithmic = stakes, stakes.columns, stakes.logarithmic
         problem, table = self.program.problem, stakes.table
         regrets = table - table.amax(-1, keepdim=True)
         if problem.loss is None or isinstance(problem.loss, TargetLoss):
@@ -143,7 +143,7 @@ class Tables:
 
     def decision_columns(self, decisions: Sequence[Label]) -> list[int]:
         """The columns of `decisions`, tabulating any that are new."""
-        if (stakes := self._stakes.including(self.program, self.population.worlds, decisions)) is not self._stakes:
+        if (stakes := self.stakes.including(self.program, self.population.worlds, decisions)) is not self.stakes:
             self._set_stakes(stakes)
         return [self.columns[decision] for decision in decisions]
 

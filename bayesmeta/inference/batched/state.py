@@ -249,7 +249,7 @@ class State:
     @cached_property
     def _rows(self) -> int:
         """How many rows to weigh at once: enough to hide Python's overhead, few enough to stay in the cache."""
-        step = 1_000 + self.mdp.beliefs.work(self.mdp.root_actions.labels.shape[1]).step
+        step = 1_000 + self.beliefs.work(self.mdp.root_actions.labels.shape[1]).step
         return max(1, int((4e6 if self.ids.device.type == "cpu" else 5e8) / step))
 
     def _pieces(self, options: Tensor) -> Iterator[tuple[Lookahead, Tensor]]:

@@ -1,0 +1,260 @@
+"""Races first steps by rollouts, and values each of them."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..core.seeds import derive
+from ..episodes import HALT, net, pick
+from ..inference.batched.state import State
+from .effort import BATCH_OVERHEAD, Effort
+from .floors import fixed_plans, twins
+from .macro_actions import MacroAction, find_macros, may_have_macros
+from .race import BEHIND, GROUPS, OVERRULE, Standings, error, margin, moved_with, race
+from .rollouts import NO_STEP, RolloutEstimator, group_size, on_particles
+
+# The shares of the work for the stages of the race, and for scoring its leaders again.
+SHARES, FINAL_SHARE = (0.3, 0.15, 0.15), 0.4
+# The first stage is only a look at the field, however much effort is allowed.
+FIRST_GROUP_SIZE = 8
+# Differences under this share of the leader's value are not worth more rollouts.
+PRECISION = 0.004
+# How many of the base policy's favourites are raced at the least, and with results pending at the most.
+CONTENDERS, MAX_PENDING_CONTENDERS = 4, 32
+# A wasted step is valued at this many costs at the most, with this share of the work.
+WASTED_COSTS, WASTE_SHARE = 3, 0.15
+
+
+class Hunch(NamedTuple):
+    """What the base policy makes of each row, before any rollout."""
+
+    slots: Tensor  # `[B]` its choices
+    rates: Tensor  # `[B, M]`
+    doubtful: Tensor  # `[B]`, whether a better step may be hiding
+    racing: Tensor  # `[B]`, whether to race even if no macro-action is found
+
+
+class Contest:
+    """Races first steps in each row, and leaves the choices in `slots`.
+
+    A row's C candidates are macro-actions: the base policy's step, its other favourites, and any that a search
+    found. Only a contested row may overrule the base policy. With `valued` the others are scored too, which
+    changes no choice for a single state.
+    """
+
+    def __init__(
+        self,
+        estimator: RolloutEstimator,
+        length: float,
+        state: State,
+        hunch: Hunch,
+        effort: Effort,
+        seed: int,
+        valued: bool,
+    ) -> None:
+        self.state, self.slots, self.effort, self.seed = state, hunch.slots, effort, seed
+        self.estimator, self.objective, self.length = estimator, estimator.objective, length
+        self.spent, self.twins = 0.0, torch.arange(state.open.shape[1]).to(hunch.slots)
+        if len(state) == 1:
+            self.twins = twins(state, hunch.rates)
+        self.distinct = state.open & (self.twins == torch.arange(len(self.twins)).to(self.twins))
+        count = self._fit_first_look(pending=valued and len(state) > 1)
+        self.macros = self._candidates(hunch, count)
+        entered = self.macros[..., 0] != NO_STEP
+        contested = hunch.doubtful & (hunch.racing | entered[:, count + 1 :].any(-1))
+        entered &= (contested | valued)[:, None]
+        self.work = effort.sampled * float(entered.any(-1).double().mean())
+        self.clock, self.complete = effort.share(1 - FINAL_SHARE), True
+        standings = self._by_slot(race(entered, self._stage, PRECISION, self.objective.stops_early), entered)
+        self.groups = self._final(standings, contested & self.complete, valued)
+        stopped = (self.slots == HALT) & state.open.any(-1) & (not self.objective.needs_proof)
+        if stopped.any() and state.exact_myopic(state.actions.options.flatten()):
+            paying = pick(state, net(state, state.myopic(), self.objective.price), must_pay=True)
+            self.slots = torch.where(stopped, paying, self.slots)
+
+    @property
+    def step(self) -> float:
+        """The work of one step of a rollout. It falls as the kernels that read the history become known."""
+        return self.estimator.work(self.state).step
+
+    def _fit_first_look(self, pending: bool) -> int:
+        """How many favourites to race. If even the fewest would take too long, this shortens the rollouts."""
+        state, effort, count = self.state, self.effort, max(1, int(self.distinct.sum(-1).max()))
+        count = min(count, CONTENDERS if not effort.thorough else MAX_PENDING_CONTENDERS if pending else count)
+        if self.objective.needs_proof or (effort.rollouts and math.isinf(effort.seconds) and not pending):
+            return count
+        each = GROUPS * len(state) * self.step
+        count = min(count, max(CONTENDERS, int(effort.first_look / (self.length * each))))
+        horizon = max(2, int(effort.first_look / (count * each + BATCH_OVERHEAD)))
+        self.estimator = replace(self.estimator, horizon=min(self.estimator.horizon, horizon))
+        return count
+
+    def _candidates(self, hunch: Hunch, count: int) -> Tensor:
+        """`[B, C, L]` label numbers, padded with NO_STEP. The base policy's step, or its favourite, comes first."""
+        state, labels = self.state, self.state.actions.labels.masked_fill(~self.distinct, NO_STEP)
+        order = hunch.rates.masked_fill(~self.distinct, -1).argsort(dim=-1, descending=True, stable=True)
+        own, clock = (
+            self.twins[torch.where(hunch.slots == HALT, order[:, 0], hunch.slots)][:, None],
+            self.effort.share(0.25),
+        )
+        rows = (hunch.doubtful & may_have_macros(state)).nonzero()[:, 0].tolist()
+        found, order = {row: self._macros(row, order[row], clock) for row in rows}, order[:, :count]
+        longest = max((len(macro) for macros in found.values() for macro in macros), default=1)
+        table = own.new_full((len(state), count + 1 + max(map(len, found.values()), default=0), longest), NO_STEP)
+        table[:, :1, 0] = labels.gather(1, own)
+        table[:, 1 : count + 1, 0] = labels.gather(1, order).masked_fill(order == own, NO_STEP)
+        for row, macros in found.items():
+            for column, macro in enumerate(macros, count + 1):
+                table[row, column, : len(macro)] = table.new_tensor(macro)
+        return table
+
+    def _macros(self, row: int, order: Tensor, clock: Effort) -> list[MacroAction]:
+        state, seed = self.state.take(order.new_tensor([row])), derive(self.seed, row)
+        work = self.effort.sampled / len(self.state) / (4 if self.effort.thorough else 1)
+        found = find_macros(state, self.objective, work, clock, seed)
+        if self.effort.thorough and len(self.state) == 1:
+            work = min(work / 2, 16 * (self.effort.rollouts or math.inf) * len(order) * self.step + 8 * BATCH_OVERHEAD)
+            found += fixed_plans(state, order[state.open[0, order]], self.estimator, work, clock, seed)
+        return found
+
+    def _size(self, candidates: Tensor, share: float) -> int:
+        """The rollouts in each group that `share` of the effort buys each candidate; 0 if not even one."""
+        afforded = group_size(self.work * share, int(candidates.sum()) * self.step, self.length)
+        if self.effort.rollouts is None:
+            return afforded
+        counted = 2 ** int(math.log2(max(1, self.effort.rollouts * share / GROUPS)))
+        return counted if math.isinf(self.effort.seconds) else min(counted, afforded)
+
+    def _score(self, candidates: Tensor, size: int, clock: Effort, draws: object) -> tuple[Tensor, bool]:
+        """The `candidates`' group means on the named `draws`, and whether they ended before the deadline."""
+        origins = self.state.take(candidates.nonzero()[:, 0])
+        scores = self.estimator.run(origins, self.macros[candidates], max(1, size), derive(self.seed, draws), clock)
+        self.spent += scores.work
+        return scores.gains[:, 0], scores.complete
+
+    def _stage(self, running: Tensor, stage: int, played: int) -> tuple[Tensor, int] | None:
+        size = self._size(running, SHARES[stage])
+        if self.effort.rollouts is None:
+            first = FIRST_GROUP_SIZE * (4 if on_particles(self.state) else 1)  # true utilities are noisier
+            size = min(size, 8 * played or first // (2 if running.sum() > 32 * len(running) else 1))
+        if not played:  # there are no values without it, so it may take all the time
+            gains, self.complete = self._score(running, size, self.effort, stage)
+            return gains, max(1, size)
+        if size and not self.clock.expired:
+            gains, complete = self._score(running, size, self.clock, stage)
+            return (gains, size) if complete else None
+        return None
+
+    def _by_slot(self, standings: Standings, entered: Tensor) -> Standings:
+        """From here on there is one candidate for each slot: the best that begins with it, if any does."""
+        firsts = self.state.slots_by_number().gather(1, self.macros[..., 0].clamp_min(0)).clamp_min(0)
+        self.favourite, order = firsts[:, 0], standings.means.mean(-1).argsort(dim=-1, stable=True)
+        none = torch.full_like(self.state.open, -1, dtype=torch.long)
+        ranks = none.scatter_reduce(1, firsts, order.argsort(-1).masked_fill(~entered, -1), "amax")
+        alive = none.scatter_reduce(1, firsts, standings.alive.long(), "amax") > 0
+        self.raced, columns = ranks >= 0, order.gather(1, ranks.clamp_min(0))[..., None]
+        singles = self.state.actions.labels[..., None].masked_fill(
+            torch.arange(self.macros.shape[2]).to(none) > 0, NO_STEP
+        )
+        self.macros = torch.where(self.raced[..., None], self.macros.take_along_dim(columns, 1), singles)
+        means = standings.means.take_along_dim(columns, 1).masked_fill(~self.raced[..., None], -torch.inf)
+        return Standings(means, alive, standings.played)
+
+    def _final(self, standings: Standings, contested: Tensor, valued: bool) -> Tensor:
+        """Choose in the `contested` rows, and return the group means `[B, M, GROUPS]`.
+
+        Leaders are picked by their noise as well as their merit, so an upset has to be repeated on fresh draws.
+        """
+        means, scores, rows = standings.means, standings.scores, torch.arange(len(contested), device=contested.device)
+        # The base policy's favourite holds the lead, unless the race dropped it.
+        holder = torch.where(standings.alive[rows, self.favourite] | ~contested, self.favourite, scores.argmax(-1))
+        rival_score, rival = scores.scatter(1, holder[:, None], -torch.inf).max(-1)
+        disputed = upset = contested & (rival_score > scores[rows, holder])
+        halted = self.slots == HALT
+        if self.objective.stops_early:  # the race must also agree clearly with the base policy about stopping
+            agreement = torch.where(halted[:, None], -means[rows, holder], means[rows, holder])
+            disputed = upset | (contested & (margin(agreement, BEHIND) <= 0))
+        finalists = torch.zeros_like(self.raced)
+        finalists[rows, rival] = upset
+        finalists[rows, holder] = self.raced.any(-1) if valued else disputed
+        if finalists.any() and not self.effort.expired:
+            # Where rollouts are noisy or dear, the finalists also get what the race left, and as much again.
+            spare = 2 - self.spent / self.work if self.effort.thorough and may_have_macros(self.state) else 0
+            share = max(FINAL_SHARE, spare - (self.effort.rollouts is not None or self.effort.seconds < math.inf))
+            size, leaders = self._size(finalists, share), means[finalists]
+            if self.effort.rollouts is None:  # no more than the precision needs
+                excess = (error(leaders) / (PRECISION * leaders.mean(-1).abs())).nan_to_num(1).clamp(1, 1e3).max()
+                size = min(size, 2 ** math.ceil(math.log2(standings.played * excess**2)))
+            gains, complete = self._score(finalists, size, self.effort, "final")
+            if complete:
+                fresh = means.index_put((finalists,), gains)
+                moved = moved_with(means, means[rows, holder, None], fresh[rows, holder, None])
+                means = torch.where(finalists[..., None], fresh, moved)
+        rounding = 1e-12 * means.nan_to_num(0, 0, 0).abs().amax((1, 2))
+        winner = torch.where(upset & (margin(means[rows, rival] - means[rows, holder]) > rounding), rival, holder)
+        if self.objective.stops_early:
+            errors, gains = 0.0 if self.effort.thorough else OVERRULE, means[rows, winner]
+            stops = torch.where(halted, margin(gains, errors) <= rounding, margin(-gains, errors) > rounding)
+            halted = torch.where(disputed, stops, halted)
+        self.slots = torch.where(contested, winner.masked_fill(halted, HALT), self.slots)
+        return means
+
+    def values(self) -> Tensor:
+        """`[B, M, GROUPS]`, lower bounds on dynamic VOC up to their errors: each that of the best plan found."""
+        state, groups, unraced = self.state, self.groups, self.distinct & ~self.raced
+        if not self.objective.needs_proof:
+            groups = _higher(groups, self._after_waste())
+            self.estimator, self.macros = replace(self.estimator, horizon=1), self.macros[..., :1]
+            if state.exact_myopic(state.actions.options.flatten()):
+                myopic = (state.myopic() - self.objective.price * state.actions.costs).masked_fill(
+                    ~state.open, -torch.inf
+                )
+                return _higher(groups, myopic[..., None].expand_as(groups))[:, self.twins]
+        if unraced.any():
+            alone = groups.index_put((unraced,), self._score(unraced, 1, self.effort, "others")[0])
+            better = (margin(alone - groups, BEHIND) > 0) | ~groups.isfinite().all(-1)
+            groups = torch.where(better[..., None], alone, groups)
+        return groups[:, self.twins]
+
+    def _after_waste(self) -> Tensor:
+        """`[B, M, GROUPS]`, the value of running each slot for nothing, and then the best plan with what is left."""
+        state, floors = self.state, torch.full_like(self.groups, -torch.inf)
+        if (self.distinct.sum(-1) < 2).all() or self.effort.expired:
+            return floors
+        leaders = torch.where(self.slots == HALT, self.groups.mean(-1).argmax(-1), self.slots)[:, None, None]
+        leaders = self.twins[leaders]
+        plans, best = self.macros.take_along_dim(leaders, 1), self.groups.take_along_dim(leaders, 1)
+        if not state.mdp.static:  # a step may change what is on offer, so it must really be run
+            wanted = self.distinct & (~self.raced | (plans[..., 1:] != NO_STEP).any(-1))
+            if wanted.any() and (size := self._size(wanted, WASTE_SHARE)):
+                macros = torch.cat([self.macros[..., :1], plans.expand(-1, wanted.shape[1], -1)], -1)[wanted]
+                floors[wanted] = self._run(state.take(wanted.nonzero()[:, 0]), macros, size)
+            return floors
+        costs = state.actions.costs.expand_as(state.open)
+        if math.isfinite(self.objective.budget):
+            levels = costs[state.open].unique()
+            levels = levels[torch.linspace(len(levels) - 1, 0, min(len(levels), WASTED_COSTS)).long().flip(0)]
+            levels = torch.cat([0 * levels[:1], levels])
+            rows = torch.arange(len(state), device=costs.device).repeat_interleave(len(levels))
+            poorer = replace(state.take(rows), budget=(state.budget[:, None] - levels).flatten().clamp_min(0))
+            found = self._run(poorer, plans[rows, 0], self._size(rows >= 0, WASTE_SHARE)).unflatten(0, (len(state), -1))
+            found = moved_with(found, found[:, :1], best)
+            best = found.take_along_dim(torch.searchsorted(levels, costs.clamp_max(levels[-1]))[..., None], 1)
+        return (
+            (best - self.objective.price * costs[..., None])
+            .nan_to_num(-torch.inf, neginf=-torch.inf)
+            .where(state.open[..., None], floors)
+        )
+
+    def _run(self, origins: State, macros: Tensor, size: int) -> Tensor:
+        return self.estimator.run(origins, macros, max(1, size), derive(self.seed, "waste"), self.effort).gains[:, 0]
+
+
+def _higher(groups: Tensor, floors: Tensor) -> Tensor:
+    """`groups [..., GROUPS]`, raised to the mean of `floors`. They keep their spread, since chance may be all that
+    put them below."""
+    raised = groups + (floors - groups).mean(-1, keepdim=True).clamp_min(0)
+    return torch.where(groups.isfinite() & floors.isfinite(), raised, groups.maximum(floors))

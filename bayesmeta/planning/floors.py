@@ -1,0 +1,84 @@
+"""Plans so simple that no value may be below theirs, and computations that must have the same value."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..core.actions import STOP
+from ..core.estimates import Estimate, Values
+from ..core.history import Label
+from ..core.objectives import Objective
+from ..inference.batched.base import Keyed
+from ..inference.batched.likelihoods import Tabulated
+from ..inference.batched.state import State
+from ..inference.belief import Belief
+from ..voc.sampled import sampled_myopic
+from .effort import BATCH_OVERHEAD, Effort
+from .macro_actions import MacroAction
+from .race import GROUPS, margin
+from .rollouts import RolloutEstimator, Stops, group_size
+
+MAX_FIXED_STEPS, REPEATED = 64, 3
+PROBES = (0.07, 0.43, 0.91)
+
+
+def twins(state: State, rates: Tensor) -> Tensor:
+    """`[M]`, for each slot of a single state, the first that a relabelling turns it into."""
+    slots, beliefs = torch.arange(rates.shape[1], device=rates.device), state.beliefs
+    signs = torch.stack([rates[0].float().double(), state.actions.costs[0], state.open[0].double()], -1)
+    kinds, counts = signs.unique(dim=0, return_inverse=True, return_counts=True)[1:]
+    provable = state.mdp.static and isinstance(beliefs, Keyed) and not isinstance(beliefs, Tabulated)
+    tied = ((counts[kinds] > 1) & state.open[0]).nonzero()[:, 0]
+    if not provable or not len(tied) or len(tied) * state.mdp.work.size > 2**23:
+        return slots
+    copies, keys = state.take(0 * tied), [kinds[tied]]
+    for level in PROBES:  # like outcomes must lead to states that are alike
+        keys.append(copies.drawn(tied, lambda n, u=level: (0 * copies.budget + u * (1 + n)) % 1).keys(symmetric=True))  # type: ignore[misc]
+    kinds = torch.stack(keys, -1).unique(dim=0, return_inverse=True)[1]
+    return slots.index_put((tied,), torch.full_like(slots, len(slots)).scatter_reduce(0, kinds, tied, "amin")[kinds])
+
+
+def fixed_plans(
+    state: State, favourites: Tensor, estimator: RolloutEstimator, work: float, effort: Effort, seed: int
+) -> list[MacroAction]:
+    """From a single state, round robin and repeats of the `favourites` slots, at their best lengths, if they gain."""
+    labels, costs = state.actions.labels[0, favourites], state.actions.costs[0, favourites]
+    cycles = [labels, *labels[:REPEATED, None]] if len(labels) > 1 and state.done is None else [labels]
+    each = len(cycles) * estimator.work(state).step
+    longest = min(
+        MAX_FIXED_STEPS, float(state.budget / costs.min()) + 1e-6, work / (BATCH_OVERHEAD + 4 * GROUPS * each)
+    )
+    longest = int(longest if state.done is None else min(longest, len(labels)))
+    if longest < 2 or effort.expired or estimator.objective.needs_proof:
+        return []
+    macros = torch.stack([cycle.repeat(longest)[:longest] for cycle in cycles])
+    size, stops = min(64, max(1, group_size(work, each, longest))), Stops(lengths=range(1, longest + 1))
+    scores = replace(estimator, horizon=0).run(state.take(0 * macros[:, 0]), macros, size, seed, effort, stops)
+    gains, lengths = margin(scores.gains, 1.0).max(-1)
+    paying = [row for row in gains.topk(min(2, len(gains))).indices.tolist() if gains[row] > 0 and lengths[row]]
+    return [tuple(macros[row, : lengths[row] + 1].tolist()) for row in paying]
+
+
+def above_myopic(values: Values, doubted: list[Label], belief: Belief, seed: int) -> Values:
+    """`values`, with those of the `doubted` raised wherever `myopic_voc` finds more in one step and a stop."""
+    assert (objective := values.objective) is not None
+    gross = sampled_myopic(belief.sampling(seed), doubted) if doubted else {}
+    floors = {c: estimate.shifted(-objective.price * values.costs[c]) for c, estimate in gross.items()}
+    raised = {
+        c: replace(values[c], value=own.value, stderr=own.stderr, upper=max(own.value, values[c].upper))
+        for c, own in floors.items()
+        if own.value > values[c].value
+    }
+    return Values({**values, **raised}, values.quantity, values.costs, objective, _best(values, raised, objective))
+
+
+def _best(values: Values, raised: Mapping[Label, Estimate], objective: Objective) -> Label:
+    rival = Values(raised, values.quantity, values.costs, objective).best
+    if rival is STOP or values.best is STOP:
+        return values.best if rival is STOP else rival
+    held = raised.get(values.best, values[values.best])
+    clear = raised[rival].value - held.value > math.hypot(raised[rival].stderr, held.stderr) + 1e-12 * abs(held.value)
+    return rival if clear else values.best

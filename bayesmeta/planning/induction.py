@@ -1,0 +1,117 @@
+"""A policy for two decisions, by backward induction on a grid of the expected lead of one over the other.
+
+It takes the lead to move by Normal steps whose sizes depend only on what has been run. That is so for Gaussian
+models, and nearly so for many others. Rollouts score the policy, so no value rests on it.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..conjugate.knowledge_gradient import excess
+from ..core.objectives import Objective
+from ..episodes import HALT
+from ..inference.batched.state import State
+from .effort import Effort
+
+POINTS, REACH = 256, 3.5  # of the grid; and its half-width, in sds of all that can be learned
+MAX_MOVES, MAX_DEPTH = 1_000, 64
+DRAWS = 64
+
+
+class _Layer(NamedTuple):
+    """The moves from the stages of one depth: from which, with what label, to which; their sds and costs."""
+
+    parents: Tensor
+    labels: Tensor
+    children: Tensor
+    sds: Tensor
+    costs: Tensor
+
+
+@dataclass(frozen=True)
+class GridPolicy:
+    """A *stage* is what has been run, in any order. The first is the root, and the last stands for all unforeseen.
+
+    Attributes:
+        choices: `[stages, POINTS]`, the label number to run, or HALT.
+        following: `[stages, labels + 1]`, the stage after running each label number.
+    """
+
+    spacing: float
+    choices: Tensor
+    following: Tensor
+
+    def choose(self, state: State, stages: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's slot or HALT, and whether the row is one that was foreseen."""
+        points = (state.means.diff()[:, 0] / self.spacing + POINTS // 2).round().clamp(0, POINTS - 1).long()
+        labels = self.choices[stages, points]
+        found, slots = ((state.actions.labels == labels[:, None]) & state.open).max(-1)
+        return slots.masked_fill(~found, HALT), (found | (labels == HALT)) & (stages < len(self.choices) - 1)
+
+    def after(self, stages: Tensor, labels: Tensor) -> Tensor:
+        return self.following[stages, labels.clamp_max(self.following.shape[1] - 1)]
+
+
+def induced(root: State, objective: Objective, effort: Effort) -> GridPolicy | None:
+    """The policy from a single state; None unless there are two decisions and few enough stages."""
+    if root.means.shape[1] != 2 or not root.fixed_decisions or root.beliefs.logarithmic or objective.needs_proof:
+        return None
+    if not (layers := _layers(root, effort)):
+        return None
+    count = int(layers[-1].children.max()) + 2
+    learned = root.budget.new_zeros(count)
+    for layer in layers:
+        learned.scatter_reduce_(0, layer.children, learned[layer.parents] + layer.sds.square(), "amax")
+    if not (spacing := 2 * REACH * float(learned.max()) ** 0.5 / POINTS) > 0:
+        return None
+    gaps = (torch.arange(POINTS).to(learned) - POINTS // 2).abs() * spacing
+    frequencies = torch.arange(POINTS + 1).to(learned) * torch.pi / (POINTS * spacing)
+    values, choices = learned.new_zeros(count, POINTS), root.ids.new_full((count, POINTS), HALT)
+    following = root.ids.new_full((count, len(root.mdp.labels) + 1), count - 1)
+    for parents, labels, children, sds, costs in reversed(layers):
+        smoothed = torch.fft.rfft(values[children], 2 * POINTS) * (-(sds[:, None] * frequencies).square() / 2).exp()
+        gains = excess(gaps, sds[:, None]) - objective.price * costs[:, None] + torch.fft.irfft(smoothed)[:, :POINTS]
+        owners = parents[:, None].expand_as(gains)
+        values.scatter_reduce_(0, owners, gains, "amax")
+        choices.scatter_reduce_(0, owners, torch.where(gains >= values[parents], labels[:, None], HALT), "amax")
+        following[parents, labels] = children
+    if len(layers) == MAX_DEPTH:  # the base policy goes on from there
+        following[following > layers[-2].children.max()] = count - 1
+    return GridPolicy(spacing, choices, following)
+
+
+def _layers(root: State, effort: Effort) -> list[_Layer]:
+    """Each stage is stood for by the state that middling outcomes lead to. Empty if there are too many."""
+    state, first, moves, layers = root, 0, 0, list[_Layer]()
+    paths: list[tuple[int, ...]] = [()]
+    unsorted = int(root.mdp.problem.kernel_reads_history)  # such a kernel is likeliest to read the last step
+    while len(layers) < MAX_DEPTH and state.open.any():
+        rows, slots = state.open.nonzero().T
+        if (moves := moves + len(rows)) > MAX_MOVES or effort.expired:
+            return []
+        state, stages = state.take(rows), dict[tuple[int, ...], int]()
+        labels = state.at(state.actions.labels, slots)
+        later = [(*paths[row], label) for row, label in zip(rows.tolist(), labels.tolist(), strict=True)]
+        keys = [(*sorted(path), *path[len(path) - unsorted :]) for path in later]
+        children = rows.new_tensor([stages.setdefault(key, len(stages)) for key in keys])
+        costs = state.at(state.actions.costs, slots)
+        layers.append(_Layer(first + rows, labels, first + len(paths) + children, _sds(state, slots), costs))
+        kept = rows.new_zeros(len(stages)).scatter_(0, children, torch.arange(len(rows)).to(rows))
+        first, paths = first + len(paths), [later[row] for row in kept.tolist()]
+        state = state.take(kept).drawn(slots[kept], lambda _: state.budget.new_full((len(kept),), 0.5))  # noqa: B023
+    return layers
+
+
+def _sds(state: State, slots: Tensor) -> Tensor:
+    """`[B]`, the sd of the step that the lead takes when each row runs its slot."""
+    if not state.beliefs.exact:
+        _, sds, worth = state.normal_approximation()
+        return state.at((sds.square().sum(-1) / (1 + worth)).sqrt(), slots)
+    rows = torch.arange(len(state), device=slots.device).repeat_interleave(DRAWS)
+    points = torch.quasirandom.SobolEngine(16).draw(DRAWS, dtype=torch.float64).to(slots.device) + 0.5 / DRAWS
+    options = state.at(state.actions.options, slots)[rows]
+    after, _ = state.beliefs.take(rows).drawn(options, lambda element: points[:, element % 16].repeat(len(state)))
+    return after.means.diff().view(-1, DRAWS).std(-1)

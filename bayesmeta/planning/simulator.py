@@ -1,0 +1,199 @@
+"""Real worlds for rollouts on particles: true worlds, their real outcomes, and agents that know neither."""
+
+from dataclasses import replace
+from functools import cached_property, lru_cache
+
+import torch
+from torch import Tensor
+
+from ..core.losses import TargetLoss
+from ..core.seeds import derive, generator
+from ..inference.batched.base import padded, required
+from ..inference.batched.likelihoods import Tables, Tabulated
+from ..inference.batched.state import State
+from ..inference.batched.weighted import WeightedBeliefs, by_option
+from ..inference.population import Population
+from ..inference.utility_table import UtilityTable
+from ..program.worlds import Worlds
+from .linear_gaussian import LinearGaussian, LinearModel
+from .race import GROUPS
+from .signals import Signal
+
+AGENT_PARTICLES = 1_024
+# A call to a kernel costs about as much as this many of its draws.
+DRAWS_PER_CALL = 8_192
+# A longer block of repeats is drawn as a whole.
+MAX_REPEATS_DRAWN = 8
+
+
+class Simulator:
+    """For the beliefs on `tables`. True worlds come from the `fresh` population, or else from the particles."""
+
+    def __init__(self, tables: Tables, fresh: Population | None = None) -> None:
+        self.tables, self.fresh, self.population = tables, fresh is not None, fresh or tables.population
+        self.model = LinearModel(tables)
+        self.outcomes = lru_cache(4)(self._outcomes)  # kept, so that rival policies see the same ones
+        self._ranking = lru_cache(4)(self._ranked)
+        self._utilities = self.population.weights.new_zeros(len(self.population.worlds), 0)
+
+    @property
+    def utilities(self) -> Tensor:
+        """`[N, D]` in the true worlds, with the columns of `tables`."""
+        tables, worlds = self.tables, self.population.worlds
+        if not self.fresh:
+            return tables.stakes.table
+        if new := list(tables.columns)[self._utilities.shape[1] :]:
+            if isinstance(tables.program.problem.loss, TargetLoss):  # other worlds may show other classes
+                found = UtilityTable.of(tables.program, worlds, tables.recipes[0][1])
+                wrong = torch.full_like(found.table[:, :1], 0 if found.logarithmic else -1)
+                columns = {label: column for column, label in enumerate(found.labels)}
+                added = torch.cat([found.table, wrong], 1)[:, [columns.get(label, -1) for label in new]]
+            else:
+                added = tables.program.utilities(worlds, new)
+            self._utilities = torch.cat([self._utilities, added], 1)
+        return self._utilities
+
+    def gaussian(self, state: State) -> State:
+        """The states of an agent that keeps a linear-Gaussian belief."""
+        beliefs = required(state.beliefs, Tabulated)
+        firsts, places = _distinct(beliefs.weights)
+        agent = LinearGaussian.like(self.model, beliefs.take(firsts), state.actions.options)
+        return replace(state, beliefs=agent.take(places))
+
+    @cached_property
+    def _thinned(self) -> tuple[Tables, int]:
+        tables, problem, particles = self.tables, self.tables.program.problem, self.tables.population
+        stride = len(particles.worlds) // AGENT_PARTICLES
+        if stride < 2 or callable(problem.decisions) or isinstance(problem.loss, TargetLoss):
+            return tables, 1  # the columns would differ on other particles
+        stride = next(n for n in range(stride, 0, -1) if len(particles.worlds) % (n * GROUPS) == 0)
+        rows = torch.arange(0, len(particles.worlds), stride, device=particles.weights.device)
+        fewer = Population(particles.worlds.take(rows), particles.weights[rows] / particles.weights[rows].sum(), GROUPS)
+        thinned = Tables(tables.program, fewer, tables.recipes[0][1], tables.seed)
+        thinned.recipes = tables.recipes
+        return thinned, stride
+
+    def weighted(self, state: State, groups: Tensor | None = None) -> State:
+        """The states of an agent that keeps weights on a few particles.
+
+        With `groups [B]` each row goes without that island, which its true world is in or descends from.
+        """
+        tables, stride = self._thinned
+        weights = required(state.beliefs, Tabulated).weights[:, ::stride].clamp_min(1e-15)
+        if groups is not None:
+            weights.view(len(state), GROUPS, -1)[torch.arange(len(state)), groups] = 0
+        return replace(state, beliefs=WeightedBeliefs(tables, weights / weights.sum(-1, keepdim=True), 0 * state.ids))
+
+    def truths(self, origins: State, rows: Tensor, groups: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+        """A world from the island `groups [B]` for each of the origins' `rows [B]`, and its importance weight.
+
+        Even `uniforms` give worlds that are spread evenly by how far the leader is beaten, with more where it is.
+        """
+        weights, places = self.population.weights[None], torch.zeros_like(rows)
+        if not self.fresh:
+            weights = required(origins.beliefs, Tabulated).weights
+            firsts, places = _distinct(weights)
+            weights, places = weights[firsts].double(), places[rows]
+        leads, order = self._ranking(int(origins.leaders[0]), self.utilities.shape[1])
+        regrets = leads.clamp_min(0) * (not self.tables.logarithmic)
+        attention = regrets + (weights[0] @ regrets if regrets.any() else 1) + 1e-300
+        masses = (weights * attention).unflatten(1, (GROUPS, -1)).take_along_dim(order[None], 2).flatten(0, 1).cumsum(1)
+        totals, islands = masses[:, -1:], places * GROUPS + groups
+        levels = masses / totals.clamp_min(1e-300) + torch.arange(len(masses), device=rows.device)[:, None]
+        ranks = torch.searchsorted(levels.flatten(), islands + uniforms) - islands * order.shape[1]
+        worlds = groups * order.shape[1] + order[groups, ranks.clamp(0, order.shape[1] - 1)]
+        return worlds, GROUPS * totals[islands, 0] / attention[worlds]
+
+    def _ranked(self, leader: int, columns: int) -> tuple[Tensor, Tensor]:
+        """`[N]`, how far the best rival is ahead of `leader` in each world; and each island's worlds in that order."""
+        rivals = self.utilities[:, :columns].clone()
+        rivals[:, leader] = -torch.inf
+        leads = rivals.amax(1) - self.utilities[:, leader]
+        return leads, leads.view(GROUPS, -1).argsort(stable=True)
+
+    def _outcomes(self, worlds: tuple[int, ...], seed: int) -> "Outcomes":
+        return Outcomes(self, self.tables.weights.new_tensor(worlds, dtype=torch.long), seed)
+
+
+class Outcomes:
+    """What the user's kernels show in some true `worlds`. A run is simulated once, whichever rollouts ask for it."""
+
+    def __init__(self, simulator: Simulator, worlds: Tensor, seed: int) -> None:
+        self.simulator, self.worlds, self.seed, self.calls = simulator, worlds, seed, 0
+        self._thetas = Worlds({}, simulator.population.worlds.theta, 0).take(worlds)
+        self._shown: dict[int, Tensor] = {}  # by option: `[runs, worlds, W]`, NaN until simulated
+        self._stream = generator(derive(seed, "blocks"), worlds.device)
+
+    def of(self, option: int, places: Tensor, runs: Tensor) -> Tensor:
+        """`[B, W]`, the outcomes of those `runs` of an option in the worlds at `places`."""
+        tables, count = self.simulator.tables, len(self.worlds)
+        (computation, history), program = tables.recipes[option], tables.program
+        if option not in self._shown:
+            width = program.layout(computation, history).width
+            self._shown[option] = self.worlds.new_zeros(0, count, width, dtype=torch.float64)
+        shown = self._shown[option]
+        if not shown.shape[2]:
+            return shown.new_zeros(len(places), 1)
+        if (needed := int(runs.max()) + 1) > len(shown):
+            more = max(needed - len(shown), len(shown), min(32, 16 * DRAWS_PER_CALL // (count * shown.shape[2]) + 1))
+            shown = self._shown[option] = torch.cat([shown, shown.new_full((more, *shown.shape[1:]), torch.nan)])
+        flat, wanted = shown.flatten(0, 1), runs * count + places
+        if len(missing := wanted[flat[wanted, 0].isnan()].unique()):
+            if not program.loops_in(computation, history):  # the runs that come next are nearly free
+                ahead = torch.arange(max(1, DRAWS_PER_CALL // len(missing)), device=runs.device)[: len(shown)]
+                missing = (missing + count * ahead[:, None]).flatten().unique()
+                missing = missing[missing < len(flat)]
+                missing = missing[flat[missing, 0].isnan()]
+            self.calls += 1
+            worlds = self._thetas.take(missing % count)
+            flat[missing] = program.simulate(worlds, computation, history, derive(self.seed, self.calls))
+        return flat[wanted]
+
+    def shown(self, options: Tensor, places: Tensor, runs: Tensor) -> Tensor:
+        """`of` for each row's own option, padded."""
+        outcomes = options.new_zeros(len(options), 1, dtype=torch.float64)
+        for option, rows in by_option(options):
+            own = self.of(option, places[rows], runs[rows])
+            outcomes = padded(outcomes, max(outcomes.shape[1], own.shape[1]))
+            outcomes[rows, : own.shape[1]] = own
+        return outcomes
+
+    def readings(self, options: Tensor, places: Tensor, runs: Tensor, repeats: Tensor) -> Tensor:
+        """`[B, R]`, the mean readings of blocks of `repeats` runs that begin at `runs`."""
+        signals = self.simulator.model.signals
+        width = max(len(signals[option].noise) for option in options.unique().tolist())
+        means = options.new_zeros(len(options), width, dtype=torch.float64)
+        for option, rows in by_option(options):
+            signal, long = signals[option], repeats[rows] > MAX_REPEATS_DRAWN
+            own = means[:, : len(signal.noise)]
+            if long.any():
+                own[rows[long]] = self._block(
+                    signal, self.worlds[places[rows[long]]], repeats[rows[long], None].double()
+                )
+            if len(rows := rows[~long]):
+                owners, later = (torch.arange(int(repeats[rows].max())).to(rows) < repeats[rows, None]).nonzero().T
+                rows = rows[owners]
+                own.index_add_(
+                    0, rows, signal.read(self.of(option, places[rows], runs[rows] + later)) / repeats[rows, None]
+                )
+        return means
+
+    def _block(self, signal: Signal, particles: Tensor, repeats: Tensor) -> Tensor:
+        """The mean readings of a long block: from multinomial counts, or else by the central limit theorem."""
+        means = signal.means[particles]
+        if signal.listed is None:
+            normals = torch.empty_like(means).normal_(generator=self._stream)
+            return means + normals * (signal.variances[particles] / repeats).sqrt()
+        (probs, readings), left, total = signal.listed, repeats, torch.zeros_like(means)
+        chances = probs[particles] / probs[particles].flip(1).cumsum(1).flip(1).clamp_min(1e-300)
+        for chance, reading in zip(chances.clamp(0, 1).split(1, 1), readings, strict=True):
+            counts = torch.binomial(left, chance, generator=self._stream)
+            left, total = left - counts, total + counts * reading
+        return total / repeats
+
+
+def _distinct(weights: Tensor) -> tuple[Tensor, Tensor]:
+    """One row for each distinct row of `weights`, and the position among them of each."""
+    probe = torch.arange(weights.shape[1], dtype=torch.float64, device=weights.device).sin()
+    keys, places = (weights * probe).sum(-1).unique(return_inverse=True)
+    return places.new_zeros(len(keys)).scatter_(0, places, torch.arange(len(places), device=places.device)), places
