@@ -1,0 +1,38 @@
+"""The invariants of dynamic VOC on generated models, and the references that judge the planner."""
+
+import numpy as np
+import pytest
+
+import bayesmeta as bm
+from benchmarks.invariants import Model, broken, generate
+from benchmarks.sequential_cases import CASES
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, 4, 5], ids=lambda seed: f"{seed}-{generate(seed).kind}")
+def test_invariants(seed):
+    assert broken(generate(seed)) == {}
+
+
+def test_floors_match_a_closed_form():
+    """One panel of three standard Normal arms gains their expected maximum, shrunk by the noise."""
+    floor = Model("vector", "normal", np.zeros(3), -9.0, 1.0, 2, 0.0, 0).floor(2, 0.1)
+    assert floor.value == pytest.approx(1.5 / np.sqrt(2 * np.pi) - 0.2, abs=4 * floor.stderr) and floor.stderr < 0.01
+
+
+def test_a_planner_that_gives_up_is_caught(monkeypatch):
+    model = generate(3)
+    values = bm.Values(dict.fromkeys(model.costs, bm.Estimate(-0.1)), "dynamic VOC", model.costs, best=bm.STOP)
+    monkeypatch.setattr(bm, "dynamic_voc", lambda *_, **__: values)
+    assert set(broken(model)) == {"myopic", "wasted step", "fixed plans", "upper", "false STOP"}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_optima_have_converged(name):
+    usual, finer = map(CASES[name]().optimum, (1, 2))
+    assert usual == pytest.approx(finer, abs=0.003 * max(finer.values()))
+
+
+def test_an_optimum_agrees_with_solve():
+    case = CASES["bernoulli_selection"]()
+    exact = {c: estimate.value for c, estimate in bm.solve(case.problem, case.objective).voc().items()}
+    assert case.optimum(1) == pytest.approx(exact)
