@@ -11,9 +11,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from ..conjugate.knowledge_gradient import excess
 from ..core.objectives import Objective
 from ..episodes import HALT, net, pick
-from ..inference.batched.knowledge_gradient import excess
 from ..inference.batched.state import State
 from ..voc.blinkered import blinkered
 from ..voc.repeats import Coins

@@ -34,7 +34,7 @@ def _flips_coins(root: State) -> bool:
     if not (isinstance(root.beliefs, Factored) and root.mdp.static and root.mdp.problem.repeat):
         return False
     return any(
-        part.family.name == "beta" and part.stakes.arms is not None and bool(part.readings.terms[0].max() <= 4)
+        part.family.coin and part.stakes.arms is not None and bool(part.readings.terms[0].max() <= 4)
         for part, slots, _ in root.beliefs.single_readings(root.actions.options[0])
         if len(slots) == root.open.shape[1]
     )

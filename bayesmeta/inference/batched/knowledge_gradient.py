@@ -1,5 +1,0 @@
-"""Moved to `conjugate`."""
-
-from ...conjugate.knowledge_gradient import excess
-
-__all__ = ["excess"]
