@@ -6,6 +6,7 @@ While a coordinate is independent, its state is (mean, variance). The terms are 
 import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +26,9 @@ class Normal(ConjugateFamily):
     linear = symmetric = gaussian = True
 
     def recognise(self, sites: Sequence[PriorSite]) -> Group | None:
-        own = {site: site.affine[1].reshape(len(site.affine[1]), -1).any(1) for site in sites if site.affine}
+        own: dict[PriorSite, Any] = {
+            site: site.affine[1].reshape(len(site.affine[1]), -1).any(1) for site in sites if site.affine
+        }
         if (group := super().recognise(list(own))) is None:
             return None
         columns = group.columns[:, 0]
