@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .core import arguments, seeds
@@ -70,13 +71,33 @@ class Policy(ABC):
                 root = replace(root, done=root.done | pending) if len(pending) else root
             root = root.following_histories() if self.follows_histories else root
             policy = self._alone(root, objective, chosen_seed).begin(root)
-            return action(root, int(policy.choose(root, objective, chosen_seed)))
+            return action(root, int(chosen(policy, root, objective, chosen_seed)))
 
         return belief.plan(objective.budget, act)
 
     def __repr__(self) -> str:
         settings = (f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
         return f"{type(self).__name__}({', '.join(settings)})"
+
+
+def chosen(policy: Policy, state: State, objective: Objective, seed: int) -> Tensor:
+    """The slots that a batched policy chooses, if they can be played."""
+    slots, name = policy.choose(state, objective, seed), f"{type(policy).__name__}.choose"
+    if not isinstance(slots, Tensor) or slots.dtype != torch.long or slots.shape != (len(state),):
+        given = f"a {slots.dtype} tensor of shape {list(slots.shape)}" if isinstance(slots, Tensor) else brief(slots)
+        raise PolicyError(
+            f"{name} must return a torch.int64 tensor of shape [{len(state)}], with a slot or HALT for each row, "
+            f"not {given}."
+        )
+    inside = slots.clamp(0, state.open.shape[1] - 1)
+    playable = (slots == HALT) | (slots == inside) & state.at(state.open, inside)
+    if not playable.all():
+        row = int((~playable).nonzero()[0])
+        raise PolicyError(
+            f"{name} gave slot {int(slots[row])} to a row whose open slots are "
+            f"{brief(state.open[row].nonzero()[:, 0].tolist())}. Choose where `state.open` is true, or HALT."
+        )
+    return slots
 
 
 def action(state: State, slot: int) -> Any:

@@ -76,7 +76,9 @@ class Reader:
         family, block = home
         draw.columns = self.groups[family].columns[block]
         if draw.kind not in family.likelihoods or (terms := family.read(draw)) is None:
-            raise Unstructured(f"its {draw.kind.__name__} outcome is not conjugate to the prior")
+            raise Unstructured(
+                f"its {draw.kind.__name__} outcome is not conjugate to the prior (family {family.name!r})"
+            )
         return Reading(family, block, terms)
 
     def values(self, values: dict[int, Additive]) -> dict[int, Reading]:

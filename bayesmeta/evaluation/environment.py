@@ -18,7 +18,7 @@ from ..inference.batched.state import State
 from ..inference.belief import Belief
 from ..planning.backups import Backups
 from ..planning.exact import optimal_values
-from ..policy import Policy
+from ..policy import Policy, chosen
 from .truth import Truth
 
 _NO_HISTORY = History()
@@ -57,7 +57,7 @@ class TrueEnvironment:
 
     def _choose(self, state: State) -> Tensor:
         self.choices += 1
-        slots = self.policy.choose(state, self.objective, derive(self.seed, self.choices))
+        slots = chosen(self.policy, state, self.objective, derive(self.seed, self.choices))
         if self.objective.needs_proof and ((slots == HALT) & state.open.any(-1)).any():
             raise PolicyError("Under Certificate a policy may not stop before belief.certifies is true.")
         if self.optimum is not None:
