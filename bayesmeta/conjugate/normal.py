@@ -35,9 +35,7 @@ class Normal(ConjugateFamily):
         for site, moved in own.items():
             if moved.sum() > moved[columns].sum():
                 raise Unstructured(f"the mean of site {site.name!r} depends on a site that is not Gaussian")
-        used = np.stack(list(own.values()))[:, columns].any(
-            0
-        )  # a singular covariance leaves some that nothing depends on
+        used = sum(own.values(), np.zeros(1))[columns] > 0  # a singular covariance leaves some unused
         used[0] = True
         return Group(group.sites, group.prior[used], group.columns[used])
 
