@@ -338,6 +338,8 @@ class Belief:
 
     @cached_property
     def _sampler(self) -> tuple[Sampler, str]:
+        if self.linear is not None and self.linear.plainly_sampled:
+            return self.posterior, ""
         return sampler_for(self.program, self.posterior, self.history, self._seed("rare"))
 
     def sampling(self, seed: int, precision: float | None = None) -> Sampling:

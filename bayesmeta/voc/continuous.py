@@ -17,12 +17,13 @@ from ..inference.replicates import Replicated, Replicator
 from ..inference.risk import Leads
 from ..inference.utility_table import UtilityTable
 from ..program.worlds import Worlds
-from .local_means import SIGNIFICANT, at_neighbours, by_half, corrected, in_cells
+from .local_means import SIGNIFICANT, at_neighbours, by_half, corrected, in_cells, misfit_in_cells
 from .regression import fitted
 from .resimulation import BLOCK, Resimulator
 
 REGRESSION_WORLDS = 2**15
 TESTED_ROWS, TESTING_DONORS, MAX_DONORS = 2**12, 4, 64
+TESTED_ENTRIES = 2**17
 NEGLIGIBLE = 1e-3  # of the value of perfect information
 
 
@@ -32,18 +33,24 @@ def by_regression(leads: Leads, values: Tensor, seed: int, deep: bool, resimulat
     smooth = fitted(values, table, weights, derive(seed, "regression"), deep)
     paid = lambda fits: leads.sums.mean(_paid(table, by_half(fits)[0]))
     fits, realised, passed_over = smooth, paid(smooth), 0.0
-    # Local means of the table itself serve where a huge step sets a smooth fit swinging everywhere.
-    for rival in (corrected(values, table, weights, smooth), in_cells(standardised(values), table, weights, 2.5)):
+    honest, own = by_half(smooth)
+    residuals, rivals = table - own, []
+    if misfit_in_cells(values, residuals, weights) > 10 * NEGLIGIBLE * float(realised[0] - leads.before[0]):
+        # Local means of the table itself serve where a huge step sets a smooth fit swinging everywhere.
+        rivals = [corrected(values, table, weights, smooth), in_cells(standardised(values), table, weights, 2.5)]
+    for rival in rivals:
         gain = paid(rival) - realised
         passed_over = max(passed_over, float(gain[0]))
         if gain[0] > 2.5 * Replicated(gain, signed=True).estimate.stderr:
             fits, realised, passed_over = rival, realised + gain, 0.0
-    honest, own = by_half(fits)
+    if fits is not smooth:
+        honest, own = by_half(fits)
+        residuals = table - own
     # What noise costs shows in the two fits' disagreement, which has twice the variance of either.
     lost = max(passed_over, _shortfall(weights, own, honest) / 2)
-    rows = _spread_rows(leads.population, TESTED_ROWS * (8 if deep else 1))
-    residuals, nearby = at_neighbours(values, torch.cat([table - own, table], 1), weights, rows).chunk(2, 1)
-    misfit = _Misfit(leads, honest, rows, residuals)
+    rows = _spread_rows(leads.population, min(TESTED_ROWS * (8 if deep else 1), TESTED_ENTRIES // table.shape[1]))
+    guesses, nearby = at_neighbours(values, (residuals, table), weights, rows)
+    misfit = _Misfit(leads, honest, rows, guesses)
     # A misfit in few rows, such as those at a sharp edge, is never significant, but neighbours may still gain by it.
     lost = max(lost, float(misfit.weights @ (_paid(misfit.table, nearby) - _paid(misfit.table, misfit.fits))))
     resimulated = resimulator and _resimulated(leads, honest, resimulator, seed)

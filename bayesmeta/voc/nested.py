@@ -101,7 +101,7 @@ def _summary(
 
 def nested_value(payoffs: Payoffs, computation: Label, seed: int) -> tuple[Replicated, bool]:
     """The value of the outcome, and whether each one left enough effective worlds to trust it."""
-    population, values, effective = payoffs.population, [], []
+    population, values, effective = payoffs.focused, [], []
     for block in _blocks(payoffs.program, population, computation, payoffs.history, seed, payoffs):
         table, barred = payoffs.after(computation, block.outcomes)
         found = []

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 
@@ -31,11 +32,15 @@ class Payoffs(Leads):
         self.sampling, self.program, self.history = sampling, sampling.program, sampling.history
         self._stakes = stakes or UtilityTable.of(self.program, population.worlds, self.history)
         super().__init__(population, self._stakes, sampling.leader)
-        if not self.logarithmic and self.table.any():
-            # An outcome matters as much as the stakes of the worlds that give it, however rare they are.
-            parts = torch.cat([self.table.abs(), self.table.amax(1, True)], 1).mul_(population.weights[:, None])
-            focus = parts.div_(parts.sum(0).clamp_min(1e-300)).amax(1)
-            self.population = replace(population, focus=focus / focus.sum())
+
+    @cached_property
+    def focused(self) -> Population:
+        """The population, where an outcome matters as much as the stakes of the worlds that give it."""
+        if self.logarithmic or not self.table.any():
+            return self.population
+        parts = torch.cat([self.table.abs(), self.table.amax(1, True)], 1).mul_(self.population.weights[:, None])
+        focus = parts.div_(parts.sum(0).clamp_min(1e-300)).amax(1)
+        return replace(self.population, focus=focus / focus.sum())
 
     @property
     def changing(self) -> bool:

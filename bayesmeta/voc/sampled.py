@@ -61,7 +61,7 @@ def value_of_outcome(payoffs: Payoffs, computation: Label, seed: int, deep: bool
             return payoffs.of_groups(shown, computation, seed, outcome)
     if kernel.breadth > FEW_NOISE_VALUES and not (population.exact or payoffs.changing):
         return payoffs.of_groups(simulated(), computation, seed)  # simulating the noise beats integrating it
-    table = table_for_values(payoffs.sampling, population, computation, seed)
+    table = table_for_values(payoffs.sampling, payoffs.focused, computation, seed)
     if table is not None:
         found = costlier(payoffs.of_table(computation, table), kernel)
         return _checked_by_simulation(found, payoffs, computation, seed) if kernel.noisy and population.exact else found
@@ -85,7 +85,7 @@ def value_of_outcome(payoffs: Payoffs, computation: Label, seed: int, deep: bool
 
 def _checked_by_simulation(found: Replicated, payoffs: Payoffs, computation: Label, seed: int) -> Replicated:
     """The value on listed worlds, when quadrature over private noise may have stepped over a narrow feature."""
-    program, listed = payoffs.program, payoffs.population
+    program, listed = payoffs.program, payoffs.focused
     size = SIMULATED // (16 if program.loops_in(computation, payoffs.history) else 1)
     rows = systematic(listed.attention.expand(ISLANDS, -1), size // ISLANDS, seed).flatten()
     weights = listed.weights[rows] / listed.attention[rows]
@@ -98,7 +98,7 @@ def _checked_by_simulation(found: Replicated, payoffs: Payoffs, computation: Lab
 
 def _by_bins(payoffs: Payoffs, computation: Label, seed: int) -> Replicated:
     """A continuous reveal whose value decides what is open: each bin's middle value speaks for it."""
-    program, population, found = payoffs.program, payoffs.population, []
+    program, population, found = payoffs.program, payoffs.focused, []
     for bins in (NODES, 2 * NODES):
         table = tabulate(program, population, computation, payoffs.history, seed, bins)
         found.append(payoffs.of_table(computation, replace(table, exact=True)))

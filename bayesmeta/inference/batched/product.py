@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...conjugate.finite import NO_LATENT
 from ...conjugate.gaussian import Gaussian
-from ...conjugate.knowledge_gradient import ALIGNED, expected_maximum
+from ...conjugate.knowledge_gradient import ALIGNED, excess, expected_maximum
 from ...conjugate.structure import Structure
 from ...core.declined import Declined
 from ...core.estimates import Estimate
@@ -297,6 +297,16 @@ class ProductBeliefs(Factored, Listing, Keyed, Lookahead, Bounded, Possibilities
     def exact_evpi(self) -> Estimate | None:
         """The value of perfect information for a batch of one, where sums or quadrature give it."""
         return exact_regret(self.parts[:-1], list(self._blocks().values())[:-1], self.expected[0])
+
+    @property
+    def plainly_sampled(self) -> bool:
+        """For a batch of one, whether the utilities are Gaussian and rare draws hold next to none of the regret."""
+        if not all(part.readings.family.gaussian for part in self.parts[:-1]):
+            return False
+        top, leader = self.expected.max(-1)
+        gaps, sds = top - self.expected, sum(part.spread(leader) for part in self.parts[:-1]) ** 0.5
+        regrets = excess(gaps, sds)  # type: ignore[arg-type]
+        return bool(regrets[gaps > 3.5 * sds].sum() < 0.003 * regrets.max())
 
     def evpi_upper(self, seed: int) -> float:
         bound = float(self.evpi_bound())
