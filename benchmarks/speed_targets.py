@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from functools import cache
 
 import numpy as np
 import pyro
@@ -15,6 +16,7 @@ from bayesmeta.planning.base_policy import BasePolicy
 from bayesmeta.planning.effort import Effort
 from bayesmeta.planning.race import GROUPS
 from bayesmeta.planning.rollouts import RolloutEstimator
+from bayesmeta.planning.simulator import Simulator
 from models import eight_models
 
 from . import speed_baselines as by_hand
@@ -74,17 +76,14 @@ def step_seconds(guide, device="cpu", size=32, clock=time.process_time):
         tables = root.beliefs.tables
         assert len(tables.weights) == 4_096
         likelihoods = torch.stack([tables.likelihood(option).by_outcome for option in root.actions.options[0].tolist()])
-        times = []
+        times, simulator = [], cache(Simulator)
         for _ in range(3):
             started, steps = clock(), 8
             if guide is None:
                 float(by_hand.full_table_rollouts(likelihoods, tables.by_decision.T, GROUPS * size, steps).sum())
             else:
-                steps = (
-                    RolloutEstimator(bm.Budget(100), BasePolicy(guide), steps)
-                    .run(root, root.ids.new_zeros(1, 0), size, 0, Effort())
-                    .steps
-                )
+                estimator = RolloutEstimator(bm.Budget(100), BasePolicy(guide), steps, None, "gaussian", simulator)
+                steps = estimator.run(root, root.ids.new_zeros(1, 0), size, len(times), Effort()).steps
             times.append((clock() - started) / (steps * GROUPS * size))
         return min(times)
 
@@ -95,8 +94,8 @@ def particle_steps():
     peer = step_seconds(None)
     print(f"Particle rollout step: full table by hand, float32, {1e6 * peer:.0f} µs")
     for guide, name in (
-        ("repeats", "default base policy"),
-        ("myopic", "base policy with exact myopic VOC too"),
+        ("repeats", "linear-Gaussian agent, real outcomes"),
+        ("myopic", "the same, rating by myopic VOC too"),
     ):
         ours = step_seconds(guide)
         print(f"  {name}: {1e6 * ours:.0f} µs ({peer / ours:.1f}x)")

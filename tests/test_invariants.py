@@ -8,14 +8,9 @@ from benchmarks.invariants import Model, broken, generate
 from benchmarks.sequential_cases import CASES
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 5, 11, 12], ids=lambda seed: f"{seed}-{generate(seed).kind}")
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, 5, 6, 11, 12], ids=lambda seed: f"{seed}-{generate(seed).kind}")
 def test_invariants(seed):
     assert broken(generate(seed)) == {}
-
-
-@pytest.mark.parametrize("seed", [3, 6], ids=["reveal", "late"])
-def test_one_step_floors_and_upper_bounds(seed):
-    assert not broken(generate(seed)).keys() & {"myopic", "upper", "perfect information", "false STOP", "choice"}
 
 
 def test_floors_match_a_closed_form():

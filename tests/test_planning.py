@@ -222,7 +222,7 @@ def heavy_tailed(**stakes):
 def test_a_decision_with_a_huge_penalty_changes_no_value_on_particles():
     def value(decisions):
         problem = heavy_tailed(decisions=decisions, loss=lambda means, d: 1e9 if d == "reckless" else -means[d])
-        return bm.dynamic_voc(bm.infer(problem, seed=0), bm.Budget(2), rollouts=512, seed=0)[0]
+        return bm.dynamic_voc(bm.infer(problem, seed=0), bm.Budget(2), rollouts=2048, seed=0)[0]
 
     plain, penalised = value([0, 1]), value([0, 1, "reckless"])
     assert penalised.stderr < 0.05

@@ -31,8 +31,8 @@ def root_of(problem, objective):
 
 @cache
 def like_arms():
-    """Values of 30 like arms with two samples to spend, on few rollouts; and the truth, by quadrature."""
-    belief = bm.infer(normal_arms(torch.eye(30)))
+    """Values of 30 nearly like arms with two samples to spend, on few rollouts; and the truth, by quadrature."""
+    belief = bm.infer(normal_arms(torch.diag(1 + 1e-5 * torch.arange(30))))
     runs = [bm.dynamic_voc(belief, bm.Budget(2), rollouts=32, seed=seed) for seed in range(SEEDS)]
     mean = stats.norm.ppf((np.arange(20_000) + 0.5) / 20_000) * math.sqrt(1 / 2)  # of the arm sampled first
     excess = lambda gap, sd: sd * stats.norm.pdf(gap / sd) - gap * stats.norm.sf(gap / sd)
@@ -47,13 +47,16 @@ def test_the_winner_of_a_race_is_scored_on_fresh_draws():
     assert np.mean(values) - truth < np.std(values) * (1 / math.sqrt(math.pi) + 3 / math.sqrt(SEEDS))
 
 
-def test_no_value_is_shown_above_that_of_the_choice():
-    assert all(run.best == max(run, key=lambda arm: run[arm].value) for run in like_arms()[0])
+def test_no_value_is_capped_to_match_the_choice():
+    """Nothing proves these two arms alike, so the one not chosen must sometimes come out higher."""
+    belief = bm.infer(normal_arms(0.5 * torch.eye(2) + 0.5))
+    runs = [bm.dynamic_voc(belief, bm.Budget(3), rollouts=32, seed=seed) for seed in range(20)]
+    assert any(run[1 - run.best].value > run[run.best].value for run in runs)
 
 
 def test_noise_seldom_overrules_the_base_policy():
     """Arms 0 and 1 are alike, so any switch is noise. Without a margin, a quarter of the calls would switch."""
-    belief, policy = bm.infer(normal_arms(torch.eye(2))), bm.policies.Dynamic(rollouts=32)
+    belief, policy = bm.infer(normal_arms(0.5 * torch.eye(2) + 0.5)), bm.policies.Dynamic(rollouts=32)
     switches = sum(policy(belief, bm.Budget(2), seed=seed) for seed in range(200))
     assert switches <= stats.binom.ppf(0.9999, 200, stats.t.sf(1.25, GROUPS - 1) / 2)
 

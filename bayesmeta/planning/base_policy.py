@@ -5,7 +5,9 @@ approximation. One sample may never change the decision where ten would, so this
 """
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Literal
 
 import torch
@@ -14,6 +16,7 @@ from torch import Tensor
 from ..conjugate.knowledge_gradient import excess
 from ..core.objectives import Objective
 from ..episodes import HALT, net, pick
+from ..inference.batched.mdp import ActionSet, MetaMDP
 from ..inference.batched.state import State
 from ..voc.blinkered import blinkered
 from ..voc.repeats import Coins
@@ -36,13 +39,18 @@ class BasePolicy:
         optimism: Scales the standard deviations, since the rivals' values will move too.
         cost_weight: Go on while a rate beats this share of the price. Under 1 it allows for the option of stopping
             early, which a fixed number of repeats lacks.
+        delayed: Also rate a computation by what the step after it would show, for results that arrive late.
     """
 
     guide: Guide = "repeats"
     reach: float = 0.0
     optimism: float = 1.0
     cost_weight: float = 0.6
+    delayed: bool = False
     coins: Coins = field(default_factory=Coins, compare=False, repr=False)
+    following: Callable[[MetaMDP], Tensor] = field(
+        default_factory=lambda: lru_cache(1)(_following), compare=False, repr=False
+    )
 
     @classmethod
     def default(cls, objective: Objective, guide: Guide = "repeats") -> "BasePolicy":
@@ -52,6 +60,18 @@ class BasePolicy:
     def rates(self, state: State, objective: Objective) -> Tensor:
         """`[B, M]`, zero in closed slots."""
         costs = state.actions.costs
+        if self.delayed:
+            prompt = replace(self, delayed=False)
+            now, later = (
+                prompt.rates(state, objective),
+                prompt.rates(_a_step_later(state, self.following(state.mdp)), objective),
+            )
+            if state.nodes is not None:  # a result that is already on its way makes a second one worth less
+                coming = [node.history.computations[-1:] for node in state.nodes]
+                numbers = state.ids.new_tensor([state.mdp.number(own[0]) if own else -1 for own in coming])
+                later = torch.where(state.actions.labels == numbers[:, None], later / 2, later)
+            later = later * ~state.last * (state.budget[:, None] > costs)
+            return now.maximum(later) + 1e-3 * later
         if self.guide == "information":
             return state.information() / costs * state.open
         if self.guide == "blinkered":  # as a rate: over the weighted price exactly when the net value is positive
@@ -88,6 +108,24 @@ class BasePolicy:
             rows = final.nonzero()[:, 0]
             slots[rows] = _final_choice(state.take(rows), objective, rates[rows])
         return slots
+
+
+def _following(mdp: MetaMDP) -> Tensor:
+    """By label number, the option of the first step on offer after each computation of the root."""
+    labels, options, _ = (own[0] for own in mdp.root_actions)
+    root = State(mdp, mdp.beliefs, mdp.beliefs.means.new_full((1,), torch.inf), 0 * labels[:1]).following_histories()
+    middling = mdp.beliefs.means.new_full((len(labels),), 0.5)
+    after = root.take(0 * labels).drawn(torch.arange(len(labels)).to(labels), lambda _: middling)
+    return options.new_zeros(int(labels.max()) + 1).index_put((labels,), after.actions.options[:, 0])
+
+
+def _a_step_later(state: State, following: Tensor) -> State:
+    """`state`, with each computation showing what, at the root, the step after it would."""
+    later = replace(state)
+    labels, options, costs = state.actions
+    known = labels < len(following)
+    vars(later)["actions"] = ActionSet(labels, torch.where(known, following[labels * known], options), costs)
+    return later
 
 
 def _final_choice(state: State, objective: Objective, rates: Tensor) -> Tensor:

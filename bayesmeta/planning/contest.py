@@ -22,6 +22,7 @@ SHARES, FINAL_SHARE = (0.3, 0.15, 0.15), 0.4
 FIRST_GROUP_SIZE = 8
 # Differences under this share of the leader's value are not worth more rollouts.
 PRECISION = 0.004
+NOISY = 2.5  # a value with this many times that error gets more than its share of the work
 # How many of the base policy's favourites are raced at the least, and with results pending at the most.
 CONTENDERS, MAX_PENDING_CONTENDERS = 4, 32
 # A wasted step is valued at this many costs at the most, with this share of the work.
@@ -116,15 +117,24 @@ class Contest:
         work = self.effort.sampled / len(self.state) / (4 if self.effort.thorough else 1)
         found = find_macros(state, self.objective, work, clock, seed)
         if self.effort.thorough and len(self.state) == 1:
+            if found and state.mdp.static and self.estimator.agent == "gaussian":
+                self._pick_agent(found[0], seed, clock)
             work = min(work / 2, 16 * (self.effort.rollouts or math.inf) * len(order) * self.step + 8 * BATCH_OVERHEAD)
             found += fixed_plans(state, order[state.open[0, order]], self.estimator, work, clock, seed)
         return found
 
+    def _pick_agent(self, bundle: MacroAction, seed: int, clock: Effort) -> None:
+        """Steps that tell only together may do so in a way that no linear belief can follow."""
+        rivals, macro = (self.estimator, replace(self.estimator, agent="weighted")), self.slots.new_tensor([bundle])
+        linear, weighted = (replace(own, horizon=0).run(self.state, macro, 32, seed, clock).gains for own in rivals)
+        self.estimator = rivals[bool(margin(weighted - linear, BEHIND) > 0)]
+
     def _size(self, candidates: Tensor, share: float) -> int:
         """The rollouts in each group that `share` of the effort buys each candidate; 0 if not even one."""
         afforded = group_size(self.work * share, int(candidates.sum()) * self.step, self.length)
-        if self.effort.rollouts is None:
-            return afforded
+        if self.effort.rollouts is None:  # a smaller batch would take nearly as long
+            free = group_size(2 * BATCH_OVERHEAD, int(candidates.sum()) * self.step, 1) * self.effort.thorough
+            return afforded or (free if share >= FINAL_SHARE or len(candidates) == candidates.sum() else 0)
         counted = 2 ** int(math.log2(max(1, self.effort.rollouts * share / GROUPS)))
         return counted if math.isinf(self.effort.seconds) else min(counted, afforded)
 
@@ -151,7 +161,10 @@ class Contest:
     def _by_slot(self, standings: Standings, entered: Tensor) -> Standings:
         """From here on there is one candidate for each slot: the best that begins with it, if any does."""
         firsts = self.state.slots_by_number().gather(1, self.macros[..., 0].clamp_min(0)).clamp_min(0)
-        self.favourite, order = firsts[:, 0], standings.means.mean(-1).argsort(dim=-1, stable=True)
+        # A macro-action must be clearly better than the step alone, or chance would pick among the many.
+        doubt = BEHIND * error(standings.means - standings.means[:, :1]) * (self.macros[..., 1:] != NO_STEP).any(-1)
+        merits = standings.means.mean(-1) - doubt * standings.alive[:, :1]
+        self.favourite, order = firsts[:, 0], merits.argsort(dim=-1, stable=True)
         none = torch.full_like(self.state.open, -1, dtype=torch.long)
         ranks = none.scatter_reduce(1, firsts, order.argsort(-1).masked_fill(~entered, -1), "amax")
         alive = none.scatter_reduce(1, firsts, standings.alive.long(), "amax") > 0
@@ -180,14 +193,7 @@ class Contest:
         finalists = torch.zeros_like(self.raced)
         finalists[rows, rival] = upset
         finalists[rows, holder] = self.raced.any(-1) if valued else disputed
-        if finalists.any() and not self.effort.expired:
-            # Where rollouts are noisy or dear, the finalists also get what the race left, and as much again.
-            spare = 2 - self.spent / self.work if self.effort.thorough and may_have_macros(self.state) else 0
-            share = max(FINAL_SHARE, spare - (self.effort.rollouts is not None or self.effort.seconds < math.inf))
-            size, leaders = self._size(finalists, share), means[finalists]
-            if self.effort.rollouts is None:  # no more than the precision needs
-                excess = (error(leaders) / (PRECISION * leaders.mean(-1).abs())).nan_to_num(1).clamp(1, 1e3).max()
-                size = min(size, 2 ** math.ceil(math.log2(standings.played * excess**2)))
+        if size := self._final_size(finalists, standings, bool(disputed.any())):
             gains, complete = self._score(finalists, size, self.effort, "final")
             if complete:
                 fresh = means.index_put((finalists,), gains)
@@ -202,6 +208,21 @@ class Contest:
         self.slots = torch.where(contested, winner.masked_fill(halted, HALT), self.slots)
         return means
 
+    def _final_size(self, finalists: Tensor, standings: Standings, disputed: bool) -> int:
+        """The rollouts in each group for scoring the finalists afresh; 0 if that would add nothing."""
+        if not finalists.any() or self.effort.expired:
+            return 0
+        size, leaders = max(1, self._size(finalists, FINAL_SHARE)), standings.means[finalists]
+        if self.effort.rollouts is None:
+            excess = (error(leaders) / (PRECISION * leaders.mean(-1).abs())).nan_to_num(1).clamp(1, 1e3).max()
+            needed = standings.played * float(excess) ** 2
+            if self.effort.thorough and may_have_macros(self.state) and needed > NOISY**2 * size:
+                # They also get what the race left. A step that reads the history is counted as dearer than most are.
+                total = 0.9 if self.effort.seconds < math.inf else 1.3 if self.state.mdp.static else 3
+                size = max(size, self._size(finalists, total - self.spent / self.work))
+            size = min(size, 2 ** math.ceil(math.log2(needed)))
+        return size * (disputed or size > standings.played or int(self.raced.sum()) > len(self.raced))
+
     def values(self) -> Tensor:
         """`[B, M, GROUPS]`, lower bounds on dynamic VOC up to their errors: each that of the best plan found."""
         state, groups, unraced = self.state, self.groups, self.distinct & ~self.raced
@@ -215,8 +236,7 @@ class Contest:
                 return _higher(groups, myopic[..., None].expand_as(groups))[:, self.twins]
         if unraced.any():
             alone = groups.index_put((unraced,), self._score(unraced, 1, self.effort, "others")[0])
-            better = (margin(alone - groups, BEHIND) > 0) | ~groups.isfinite().all(-1)
-            groups = torch.where(better[..., None], alone, groups)
+            groups = _higher(groups, alone)
         return groups[:, self.twins]
 
     def _after_waste(self) -> Tensor:
@@ -235,6 +255,8 @@ class Contest:
             return floors
         costs = state.actions.costs.expand_as(state.open)
         if math.isfinite(self.objective.budget):
+            if not may_have_macros(state) and self.raced.equal(self.distinct):
+                return floors  # each was followed by the same policy, which lost nothing by knowing more
             levels = costs[state.open].unique()
             levels = levels[torch.linspace(len(levels) - 1, 0, min(len(levels), WASTED_COSTS)).long().flip(0)]
             levels = torch.cat([0 * levels[:1], levels])
@@ -254,7 +276,11 @@ class Contest:
 
 
 def _higher(groups: Tensor, floors: Tensor) -> Tensor:
-    """`groups [..., GROUPS]`, raised to the mean of `floors`. They keep their spread, since chance may be all that
-    put them below."""
-    raised = groups + (floors - groups).mean(-1, keepdim=True).clamp_min(0)
-    return torch.where(groups.isfinite() & floors.isfinite(), raised, groups.maximum(floors))
+    """The higher of two estimates `[..., GROUPS]`, with the greater error, since chance may have decided.
+
+    Noisier `floors` count only where they are clearly higher.
+    """
+    raised = groups + (floors - groups).mean(-1, keepdim=True).clamp_min(0).nan_to_num(0, 0)
+    clear = (margin(floors - groups, BEHIND) > 0) | ~groups.isfinite().all(-1)
+    surer = (error(floors) <= error(groups)) & groups.isfinite().all(-1)
+    return torch.where(surer[..., None], raised, torch.where(clear[..., None], floors, groups))

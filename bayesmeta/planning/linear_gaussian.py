@@ -42,8 +42,9 @@ class LinearModel:
 
     def _leads(self) -> tuple[Tensor, Tensor]:
         """Each decision's lead over the best on each particle, less its mean; and those means."""
-        table = self.tables.stakes.table
-        leads = table - table[:, (self.weights @ table).argmax(), None]
+        leads = table = self.tables.stakes.table
+        if not callable(self.tables.program.problem.decisions):  # or a new decision would change the yardstick
+            leads = table - table[:, (self.weights @ table).argmax(), None]
         return leads - (means := self.weights @ leads), means
 
     @property
@@ -68,7 +69,9 @@ class LinearModel:
 
     def _meet(self, option: int) -> None:
         leads, means = self._leads()
-        scales = (self.weights @ leads.square()).sqrt() - means  # so that hopeless decisions count for little
+        scales = (
+            (self.weights @ leads.square()).sqrt() + means.max() - means
+        )  # so that hopeless decisions count for little
         signal = self.signals[option] = learned(self.tables, option, leads / scales.clamp_min(1e-300))
         rows, noise = [], signal.noise.clone()
         for number, (own, blur) in enumerate(zip(signal.means.T, signal.blur.tolist(), strict=True)):
@@ -188,7 +191,7 @@ class LinearGaussian(Lookahead):
         loadings, noise, shape = (own[places] for own in self.model.readings(offered.tolist()))
         used, shared = self.shared.unique(return_inverse=True) if len(options) == 1 else (self.shared, slice(None))
         flat, covariances = loadings.flatten(1, 2), self._covariances(used)
-        pulls = (covariances @ flat[0].T).mT if len(flat) == 1 else flat @ covariances
+        pulls = flat @ covariances
         signal = torch.linalg.vecdot(pulls, flat).clamp_min(0).unflatten(1, noise.shape[1:])
         slopes = (pulls @ self.model.stakes).unflatten(1, noise.shape[1:]) * (signal + noise).rsqrt()[..., None]
         return slopes[shared], signal[shared], noise, shape
@@ -213,8 +216,10 @@ class LinearGaussian(Lookahead):
     def myopic(self, options: Tensor) -> Tensor:
         """The leads move in the shape of the first reading, so that a heavy tail counts."""
         gaps, slopes, _, shape = self._one_run(options)
-        gains = [torch.addcmul(-gaps, slopes, point[..., None]).amax(-1) for point in shape.unbind(-1)]
-        return torch.stack(gains, -1) @ self.model.edges.diff()
+        unit = slopes.abs().amax().clamp_min(1e-300)
+        behind, slopes = ((own / unit).float().movedim(-1, 0).contiguous() for own in (-gaps, slopes))
+        gains = [torch.addcmul(behind, slopes, point).amax(0) for point in shape.float().unbind(-1)]
+        return unit * torch.stack(gains, -1).double() @ self.model.edges.diff()
 
     def exact_myopic(self, option: int) -> bool:
         return False

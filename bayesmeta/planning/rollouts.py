@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core.arrays import quantile_index
-from ..core.objectives import Objective
+from ..core.objectives import COST_TOLERANCE, Objective
 from ..episodes import HALT, MAX_STEPS, CommonRandomNumbers, play
 from ..inference.batched.base import BeliefBatch, Work, distinct, required
 from ..inference.batched.likelihoods import LikelihoodTable, Tables, Tabulated
@@ -200,7 +200,10 @@ class _Batch:
                 False,
             )
         else:
-            after, summed = state.drawn(slots, uniforms), isinstance(beliefs, Tabulated) or state.exact_myopic(options)
+            # The outcomes of several counts together are too many to sum at every step.
+            several = any(beliefs.layout(option).width > 1 for option in distinct(options)) and state.listable(slots)
+            summed = isinstance(beliefs, Tabulated) or (not several and state.exact_myopic(options))
+            after = state.drawn(slots, uniforms)
         if self.certify:
             return after, -charges
         if summed and state.fixed_decisions:
@@ -225,6 +228,7 @@ class _RealBatch(_Batch):
     """
 
     def begin(self, origins: State, rows: Tensor) -> State:
+        origins = replace(origins, nodes=None, paths=None) if origins.mdp.static else origins
         self.simulator = simulator = self.estimator._simulator(origins)
         ids, groups = torch.arange(len(rows), device=rows.device), self.random.streams
         self.worlds, self.weights = simulator.truths(origins, rows, groups, self.random.uniforms(ids, 0 * ids))
@@ -254,7 +258,9 @@ class _RealBatch(_Batch):
             readings = self.outcomes.readings(options, self.places[ids], runs, repeats)
             self.random.runs[ids, labels] += ((repeats - 1) * (repeats <= MAX_REPEATS_DRAWN)).int()
             costs = costs * repeats
-            after = replace(state, beliefs=beliefs.after(options, readings, repeats), budget=state.budget - costs)
+            after = replace(
+                state, beliefs=beliefs.after(options, readings, repeats), budget=(state.budget - costs).clamp_min(0)
+            )
         else:
             shown = self.outcomes.shown(options, self.places[ids], runs)
             after = state.advanced(slots, _updated(state, options, shown), shown)
@@ -270,12 +276,16 @@ class _RealBatch(_Batch):
 
     def _repeats(self, state: State, options: Tensor, costs: Tensor) -> Tensor:
         """`[B]`, how often to run each row's option before looking again."""
-        most = GRAIN * self.taken[state.ids].minimum(state.budget / costs)
+        left = state.budget / costs + COST_TOLERANCE
+        settled = (
+            len(state.mdp.labels) == 1 and not self.price and self.step > self.macros.shape[1]
+        )  # no choice is left
+        most = left if settled else GRAIN * self.taken[state.ids].minimum(left)
         repeatable = state.mdp.static and state.done is None and self.estimator.grid is None
         if not (isinstance(state.beliefs, LinearGaussian) and repeatable and most.max() >= 2):
             return torch.ones_like(options)
         longest = MAX_REPEATS_DRAWN if self.simulator.fresh else 2**40 // len(self.taken) // len(state.mdp.labels)
-        return most.minimum(GRAIN * state.beliefs.worth(options)).clamp(1, longest).long()
+        return (most if settled else most.minimum(GRAIN * state.beliefs.worth(options))).clamp(1, longest).long()
 
 
 def _updated(state: State, options: Tensor, outcomes: Tensor) -> BeliefBatch:

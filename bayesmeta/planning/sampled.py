@@ -163,7 +163,9 @@ class Sampled(Plan):
         policy, objective, effort = self.estimator.base_policy, self.estimator.objective, self.effort
         rates = policy.rates(seen := self.estimator.seen(state), objective)
         slots, lengths = policy.choose(seen, objective, rates), self.lengths(state)
-        idle, rollouts = slots == HALT, effort.sampled / (CONTENDERS * lengths * self.estimator.work(state).step)
+        # A quick race on particles would be lost in the noise of true utilities, so there all of them count as work.
+        work = self.estimator.work(state) if effort.thorough else state.mdp.work
+        idle, rollouts = slots == HALT, effort.sampled / (CONTENDERS * lengths * work.step)
         if effort.rollouts is not None:
             racing = torch.ones_like(idle)
         elif effort.thorough:

@@ -39,7 +39,7 @@ class Signal:
         means: `[N, R]`, the readings' means on each particle, and `variances` their variances there.
         noise: `[R]`, the mean of those variances.
         blur: `[R]`, the variance of the error in `means`.
-        outcomes: `[S, W]`, some outcomes in order of their first reading, with their cumulative chances in `levels`.
+        outcomes: `[S, W]`, some outcomes, with their cumulative chances in `levels`. Vectors are ordered by reading.
         listed: If the outcomes are few, their chances `[N, Y]` and readings `[Y, R]`.
     """
 
@@ -92,7 +92,7 @@ def learned(tables: Tables, option: int, leads: Tensor) -> Signal:
     mixing, shares = _readings(total, signal, means.T @ (weights[:, None] * leads), outcomes.shape[1] == 1)
     readings, means, noise = values @ mixing, means @ mixing, (1 - shares).clamp_min(1e-7)
     variances = (average(readings.square()) - means.square()).clamp_min(0) * replicates / max(1, replicates - 1)
-    order = readings[first, 0].argsort()
+    order = (outcomes if outcomes.shape[1] == 1 else readings)[first, 0].argsort()
     few = None if probs is None or len(outcomes) > FEW_OUTCOMES else (probs, readings)
     blur, levels = noise / replicates * (probs is None), masses[order].cumsum(0) * replicates
     return Signal(features, mixing, centre @ mixing, means, variances, noise, blur, outcomes[order], levels, few)
@@ -152,6 +152,10 @@ def _readings(total: Tensor, signal: Tensor, pulls: Tensor, scalar: bool) -> tup
     axes = torch.linalg.eigh(signal + 0.01 * signal.diagonal().amax().clamp_min(0) * useful).eigenvectors
     shares, uses = ((axes * (matrix @ axes)).sum(0) for matrix in (signal, useful))
     clarity = shares.clamp(0, 1) / (1 - shares).clamp_min(1e-7)
-    kept = clarity >= (0.05 if scalar else 1e-6) * clarity.max()
+    kept = clarity >= 1e-6 * clarity.max()
+    if scalar:  # a second reading doubles the work, and seldom adds to the clearest
+        kept = torch.cat([(uses[:-1] > 0.03) & (uses[:-1] * pulls.square().sum() > 0.005), kept.new_ones(1)]) | (
+            shares > 0.999
+        )
     order = uses.masked_fill(~kept, -1).argsort(descending=True)[: min(MAX_READINGS, int(kept.sum()))]
     return white @ axes[:, order], shares[order].clamp(0, 1)

@@ -105,11 +105,13 @@ class Simulator:
         return worlds, GROUPS * totals[islands, 0] / attention[worlds]
 
     def _ranked(self, leader: int, columns: int) -> tuple[Tensor, Tensor]:
-        """`[N]`, how far the best rival is ahead of `leader` in each world; and each island's worlds in that order."""
+        """`[N]`, the best rival's lead over `leader` in each world; and each island's worlds by rival and lead."""
         rivals = self.utilities[:, :columns].clone()
         rivals[:, leader] = -torch.inf
-        leads = rivals.amax(1) - self.utilities[:, leader]
-        return leads, leads.view(GROUPS, -1).argsort(stable=True)
+        tops, rival = rivals.max(1)
+        leads = tops - self.utilities[:, leader]
+        order = leads.view(GROUPS, -1).argsort(stable=True)
+        return leads, order.gather(1, rival.view(GROUPS, -1).gather(1, order).argsort(stable=True))
 
     def _outcomes(self, worlds: tuple[int, ...], seed: int) -> "Outcomes":
         return Outcomes(self, self.tables.weights.new_tensor(worlds, dtype=torch.long), seed)

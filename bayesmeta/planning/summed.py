@@ -25,7 +25,7 @@ from .race import GROUPS
 
 # The sum follows a computation while its rate is over this share of the price; the backups then choose the stop.
 PERSISTENCE = 0.2
-MAX_MACRO_STATES = 4_096
+MAX_MACRO_STATES, MAX_WASTED = 4_096, 32
 
 
 def plan_by_summing(fantasies: Fantasies, objective: Objective, effort: Effort, seed: int) -> Plan | Declined:
@@ -64,7 +64,7 @@ class Summed(Plan):
 
     def appraisal(self) -> Appraisal:
         states = self.fantasies.states
-        values = self._with_macros(states, self.values.clone(), self.effort, self.seed)
+        values = self._with_macros(states, self.values.clone(), self.effort, self.seed, valued=True)
         return Appraisal(self.fantasies, values[..., None], best_slots(states, self.backups.objective, values))
 
     def begin(self, start: State) -> Policy:
@@ -77,14 +77,33 @@ class Summed(Plan):
             return self.base_policy.choose(state, objective, self.base_policy.rates(state, objective))
         return best_slots(distinct, objective, self._with_macros(distinct, found[0], effort, seed))[places]
 
-    def _with_macros(self, state: State, values: Tensor, effort: Effort, seed: int) -> Tensor:
+    def _with_macros(self, state: State, values: Tensor, effort: Effort, seed: int, valued: bool = False) -> Tensor:
         """`values`, raised in place wherever a macro-action does better."""
         for row, single in enumerate(state.pieces(1) if may_have_macros(state) else ()):
             labels = single.actions.labels[0].tolist()
+            leading: MacroAction = ()
             for macro in find_macros(single, self.backups.objective, effort.summed / 60, effort, derive(seed, row)):
-                slot = labels.index(macro[0])
-                values[row, slot] = max(float(values[row, slot]), self._value_of(macro, single, effort))
+                slot, value = labels.index(macro[0]), self._value_of(macro, single, effort)
+                leading = macro if value > values[row].max() else leading
+                values[row, slot] = max(float(values[row, slot]), value)
+            if leading and valued:
+                self._after_waste(leading, single, values[row], effort)
         return values
+
+    def _after_waste(self, macro: MacroAction, root: State, values: Tensor, effort: Effort) -> None:
+        """Raise `values [M]` to those of running each slot for nothing, and then `macro`."""
+        price, costs, top = self.backups.objective.price, root.actions.costs[0], values.max()
+        behind = root.open[0] & (values < top - price * costs)
+        if root.mdp.static:
+            for cost in costs[behind].unique().tolist():
+                if not effort.expired:
+                    floor = self._value_of(macro, root.with_budget(max(0.0, float(root.budget) - cost)), effort)
+                    values[behind & (costs == cost)] = values[behind & (costs == cost)].clamp_min(floor - price * cost)
+            return
+        for slot in behind.nonzero()[:MAX_WASTED, 0].tolist():  # a step may change what is on offer
+            if not effort.expired:
+                floor = self._value_of((int(root.actions.labels[0, slot]), *macro), root, effort)
+                values[slot] = max(float(values[slot]), floor)
 
     def _value_of(self, macro: MacroAction, root: State, effort: Effort) -> float:
         """The value of following `macro` for as long as it can run, and the backups after that, if they fit."""

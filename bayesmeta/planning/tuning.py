@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import compress
+from itertools import accumulate, compress
 
 import torch
 from torch import Tensor
@@ -24,7 +24,8 @@ from .simulator import Simulator
 
 PRECISION = 0.0002  # of the gain: a smaller lead is not worth more rollouts
 COST_WEIGHTS = (1.3, 1.0, 0.8, 0.48, 0.36, 0.27, 0.18)  # tried besides each policy's own
-FEW_DIMENSIONS = 4  # particles can follow a vector or a reveal only in so few
+NOISY_STAGES = ((0.6, 64), (0.0, 0), (0.4, 1_024))  # on particles, where a few rollouts tell nothing
+FEW_DIMENSIONS = 6  # in more, a few particles soon all miss the truth
 # Each stage's share of the work, and the most rollouts in a group.
 STAGES = ((0.2, 16), (0.4, 128), (0.4, 1_024))
 
@@ -46,7 +47,7 @@ def _family(root: State, objective: Objective) -> list[BasePolicy]:
         return [BasePolicy("information"), BasePolicy()]
     if root.beliefs.logarithmic:
         return [BasePolicy("myopic"), BasePolicy("information")]
-    if isinstance(root.beliefs, Tabulated) and root.beliefs.exact:
+    if not root.fixed_decisions or isinstance(root.beliefs, Tabulated) and root.beliefs.exact:
         return [BasePolicy("myopic"), BasePolicy(), BasePolicy("myopic", optimism=1.5), BasePolicy("information")]
     family = [BasePolicy(), BasePolicy("myopic"), BasePolicy(optimism=1.4)]
     if objective.price and _flips_coins(root):
@@ -60,7 +61,12 @@ def _estimators(
     root: State, objective: Objective, effort: Effort, simulator: Callable[[Tables], Simulator], long: bool
 ) -> list[RolloutEstimator]:
     """Each base policy with each kind of agent that may suit, the default first."""
-    plain = family = [RolloutEstimator(objective, policy, simulator=simulator) for policy in _family(root, objective)]
+    policies = _family(root, objective)[: 2 if on_particles(root) else None]  # whose noise would hide finer points
+    if root.mdp.problem.kernel_reads_history and root.fixed_decisions and root.open.any() and not objective.needs_proof:
+        rates = policies[0].rates(root, objective)[root.open] * root.actions.costs[root.open]
+        blind = bool(rates.max() <= 1.1 * rates.min())  # all show the same, as when it is an earlier step's result
+        policies.insert(int(not blind), replace(policies[0], delayed=True))
+    plain = family = [RolloutEstimator(objective, policy, simulator=simulator) for policy in policies]
     rivals = []
     if on_particles(root) and root.open.any() and not (objective.needs_proof or root.beliefs.logarithmic):
         assert isinstance(root.beliefs, Tabulated)
@@ -71,12 +77,12 @@ def _estimators(
         faithful = all(tabulated_faithfully(tables, option) for option in root.actions.options[root.open].tolist())
         few = sum(site[0].numel() for site in tables.population.worlds.sites.values()) <= FEW_DIMENSIONS
         if effort.thorough or not faithful:
-            family, rivals = gaussian, plain[:2] if effort.thorough and (faithful or few) else []
+            family, rivals = gaussian, plain[:2] if effort.thorough and few else []
     if not effort.thorough or not (grid := induced(family[0].seen(root), objective, effort.share(0.5))):
-        return family + rivals
+        return family + rivals[::-1]
     gridded = [replace(own[0], grid=grid) for own in (family, rivals) if own]
     listed = isinstance(root.beliefs, Tabulated) and root.beliefs.exact  # a few worlds are seldom near Gaussian
-    return family + gridded if listed else gridded + family[:2] + rivals[1:]
+    return family + gridded if listed else gridded + family[: 1 + bool(rivals)] + rivals[1:]
 
 
 def tuned(
@@ -104,6 +110,17 @@ def tuned(
         return family[0], longest
     no_macro, priced = root.ids.new_zeros(1, 0), objective.stops_early and objective.price > 0
     pilot = replace(family[0], horizon=horizon).run(root, no_macro, 1, derive(seed, "pilot"), effort)
+    for size in (2, 4, 8) if root.mdp.problem.kernel_reads_history else ():
+        before, steps = steps[0], [estimator.work(root).step for estimator in family]
+        if steps[0] > 0.7 * before or effort.expired:  # steps get cheaper while the same kernels come up again
+            break
+        horizon = int(max(fewest, min(MAX_STEPS, work / (BATCH_OVERHEAD + GROUPS * steps[0]))))
+        pilot = replace(family[0], horizon=horizon).run(root, no_macro, size, derive(seed, "pilot", size), effort)
+    stages = STAGES
+    if on_particles(root):
+        stages = NOISY_STAGES
+        needs = accumulate(1.5 * pilot.steps * (BATCH_OVERHEAD + GROUPS * 16 * step) for step in steps)
+        family = family[: max(1, sum(need <= stages[0][0] * work for need in needs))]
     # One run scores all of a policy's cost weights, except a blinkered one's, which alter its ranking too.
     candidates = [
         (number, weight)
@@ -118,11 +135,13 @@ def tuned(
         weights: dict[int, list[float]] = {}
         for number, weight in compress(candidates, running[0].tolist()):
             weights.setdefault(number, []).append(weight)
-        (share, largest), each = STAGES[stage], sum(steps[number] for number in weights) / len(weights)
+        (share, largest), each = stages[stage], sum(steps[number] for number in weights) / len(weights)
         size = min(largest, group_size(share * work / len(weights), each, length * (1.5 if priced else 1)))
         gains: list[Tensor] = []
         for number, own in weights.items():
-            if size < 4 or spent > work or effort.expired:  # a low cost weight may run far longer than the pilot
+            if (
+                size < (8 if on_particles(root) else 4) or spent > work or effort.expired
+            ):  # a low cost weight may run far longer than the pilot
                 return None
             estimator = replace(family[number], horizon=4 * horizon)
             scores = estimator.run(root, no_macro, size, derive(seed, stage), effort, Stops(own))
@@ -130,9 +149,9 @@ def tuned(
         return (torch.cat(gains), size) if scores.complete else None
 
     means = race(root.open.new_ones(1, len(candidates)), score, PRECISION).means[0]
-    # The default stays unless clearly beaten, and more clearly by a slower agent, which would leave fewer rollouts.
-    slower = root.open.new_tensor([family[number].agent != family[0].agent for number, _ in candidates])
-    leads = torch.where(slower, margin(means - means[0], BEHIND), margin(means - means[0]))
+    # The default stays unless clearly beaten. On particles chance alone often puts another policy a little ahead.
+    others = root.open.new_tensor([on_particles(root) and number > 0 for number, _ in candidates])
+    leads = torch.where(others, margin(means - means[0], BEHIND), margin(means - means[0]))
     number, weight = candidates[int(leads.argmax())]
     policy, length = replace(family[number].base_policy, cost_weight=weight), max(1.0, pilot.steps)
     length = length if pilot.complete else horizon
