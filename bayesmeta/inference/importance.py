@@ -19,8 +19,9 @@ from .rare_events import RARE, Scout
 STEPS = (6, 6, 12, 12, 12, 12)  # of the chains before each fit of the proposal, until it is good
 GOOD, USELESS = 0.012, 0.001  # a proposal's effective draws of the rare worlds, as a share of its draws
 MAX_NUMBERS = 2**23
-# Rare worlds are sampled on purpose if they carry this share of a mean stake; the rarest fifth of it is left out.
-MATTERS = 1e-4
+# Rare worlds are sampled on purpose if they carry this share of a mean stake, and add this much to its variance in
+# units of its square. Short of that, plain draws see them well enough.
+MATTERS, ADDED_VARIANCE = 1e-4, 0.3
 INFINITE_REGRET = (
     "The expected regret seems to be infinite: ever rarer worlds go on adding to it, as with a Cauchy prior and a "
     "linear utility. Bound the utility, or use a lighter tail."
@@ -89,6 +90,7 @@ def _shares(weights: Tensor, stakes: Tensor) -> Tensor:
 
 
 def _mattering(weights: Tensor, stakes: Tensor) -> Tensor:
+    """All but the rarest worlds, which together carry a small part of what `MATTERS`."""
     order = weights.argsort()
     rare = (weights * (stakes.amax(1) > RARE)).sum().clamp_min(1e-300)
     carried = (_shares(weights, stakes) + weights / rare)[order].cumsum(0)
@@ -121,19 +123,18 @@ def sampler_for(program: Program, posterior: Posterior, history: History, seed: 
         weights = bridged(drawn[None], (proposal.log_density(trial.scores) - trial.log_density)[None])[0, len(drawn) :]
         shares = _shares(weights, trial.stakes) * (trial.stakes.amax(1) > RARE)
         efficiency = float(1 / (shares / shares.sum()).square().sum() / len(shares)) if shares.any() else 1.0
-        good = efficiency > GOOD
-        if good and (attempt or shares.sum() < MATTERS / 100):
+        importance = min(float(shares.sum()) / MATTERS, float(shares @ trial.stakes.amax(1)) / ADDED_VARIANCE)
+        if efficiency > GOOD and (attempt or importance < 0.1):
             break
         # Chains don't cross between separate regions, so half start again where the weights say that mass is.
         scores[::2] = trial.scores[
             torch.multinomial((shares / shares.sum()).clamp_max(1 / 256), len(scores[::2]), True, generator=stream)
         ]
-    if good and shares.sum() < MATTERS:
+    if efficiency > GOOD and importance < 1:
         return posterior, ""
     leads = trial.table - trial.table[:, scout.leader, None]
     means = scout.usual_leads + weights * (trial.stakes.amax(1) > RARE) @ leads
     if scout.unbounded(scores, int(means.argmax())):
         return posterior, INFINITE_REGRET
-    return ImportanceSampler(
-        posterior, scout, proposal
-    ), UNWEIGHED if efficiency < USELESS and shares.sum() > MATTERS else ""
+    doubt = UNWEIGHED if efficiency < USELESS and importance > 1 else ""
+    return ImportanceSampler(posterior, scout, proposal), doubt
