@@ -89,7 +89,8 @@ class RolloutEstimator:
         one, offered = state.take(state.ids[:1] * 0), state.mdp.root_actions.labels.shape[1]
         agent = self.seen(one) if self.agent == "gaussian" else self._simulator(one).weighted(one)
         counts = zip(state.mdp.work, state.beliefs.work(offered), agent.beliefs.work(offered), strict=True)
-        return Work(*(total - root + own for total, root, own in counts))  # type: ignore[arg-type]
+        size, update, step = (total - root + own for total, root, own in counts)
+        return Work(int(size), update, step + self._simulator(one).outcome_work(one))
 
     def run(
         self, origins: State, macros: Tensor, size: int, seed: int, effort: Effort, stops: Stops = OWN_STOP

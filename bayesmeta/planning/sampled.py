@@ -82,8 +82,8 @@ def _is_long(root: State, objective: Objective) -> bool:
     listed = isinstance(root.beliefs, Tabulated) and root.beliefs.exact
     if listed or not repeatable or objective.budget < least * root.mdp.cheapest:
         return False
-    if not objective.price:
-        return True
+    if not objective.price:  # no rollout runs far past the mean length, so closed forms last longer
+        return objective.budget >= (1 + root.beliefs.exact) * least * root.mdp.cheapest
     gaps, sds, worth = (own[0] for own in root.normal_approximation())
     repeats = (2.0 ** torch.arange(40).to(costs)[:, None]).minimum(objective.budget / costs).clamp_min(1)
     gains = excess(gaps, sds * (repeats / (repeats + worth)).sqrt()[..., None]).sum(-1)

@@ -10,6 +10,7 @@ from ..core.losses import TargetLoss
 from ..core.seeds import derive, generator
 from ..inference.batched.base import padded, required
 from ..inference.batched.likelihoods import Tables, Tabulated
+from ..inference.batched.mdp import PYRO_RUN
 from ..inference.batched.state import State
 from ..inference.batched.weighted import WeightedBeliefs, by_option
 from ..inference.population import Population
@@ -22,6 +23,8 @@ from .signals import Signal
 AGENT_PARTICLES = 1_024
 # A call to a kernel costs about as much as this many of its draws.
 DRAWS_PER_CALL = 8_192
+# What one element of an outcome counts as, in numbers touched; and how many kernels are looked at for that.
+DRAW, KERNELS_TRIED = 150, 16
 # A longer block of repeats is drawn as a whole.
 MAX_REPEATS_DRAWN = 8
 
@@ -33,6 +36,7 @@ class Simulator:
         self.tables, self.fresh, self.population = tables, fresh is not None, fresh or tables.population
         self.model = LinearModel(tables)
         self.outcomes = lru_cache(4)(self._outcomes)  # kept, so that rival policies see the same ones
+        self._outcome_work: float | None = None
         self._ranking = lru_cache(4)(self._ranked)
         self._utilities = self.population.weights.new_zeros(len(self.population.worlds), 0)
 
@@ -52,6 +56,19 @@ class Simulator:
                 added = tables.program.utilities(worlds, new)
             self._utilities = torch.cat([self._utilities, added], 1)
         return self._utilities
+
+    def outcome_work(self, state: State) -> float:
+        """The most numbers that one real outcome at the root counts as."""
+        if self._outcome_work is None:
+            program, recipes = self.tables.program, self.tables.recipes
+            kernels = (
+                [recipes[option] for option in state.mdp.root_actions.options[0, :KERNELS_TRIED].tolist()]
+                if recipes
+                else []
+            )
+            each = (2 * PYRO_RUN * program.loops_in(*own) + DRAW * program.layout(*own).width for own in kernels)
+            self._outcome_work = max(each, default=0)
+        return self._outcome_work
 
     def gaussian(self, state: State) -> State:
         """The states of an agent that keeps a linear-Gaussian belief."""

@@ -76,6 +76,8 @@ def _estimators(
         tables = root.beliefs.tables
         faithful = all(tabulated_faithfully(tables, option) for option in root.actions.options[root.open].tolist())
         few = sum(site[0].numel() for site in tables.population.worlds.sites.values()) <= FEW_DIMENSIONS
+        # Each element of an outcome costs the weighted agent a likelihood on every particle.
+        few &= all(tables.program.layout(*recipe).width <= FEW_DIMENSIONS for recipe in tables.recipes)
         if effort.thorough or not faithful:
             family, rivals = gaussian, plain[:2] if effort.thorough and few else []
     if not effort.thorough or not (grid := induced(family[0].seen(root), objective, effort.share(0.5))):
