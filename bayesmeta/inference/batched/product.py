@@ -305,7 +305,7 @@ class ProductBeliefs(Factored, Listing, Keyed, Lookahead, Bounded, Possibilities
             return False
         top, leader = self.expected.max(-1)
         gaps, sds = top - self.expected, sum(part.spread(leader) for part in self.parts[:-1]) ** 0.5
-        regrets = excess(gaps, sds)  # type: ignore[arg-type]
+        regrets = excess(gaps, sds)
         return bool(regrets[gaps > 3.5 * sds].sum() < 0.003 * regrets.max())
 
     def evpi_upper(self, seed: int) -> float:
