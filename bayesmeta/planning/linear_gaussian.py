@@ -10,7 +10,7 @@ from torch import Tensor
 from ..conjugate.knowledge_gradient import main_kinks
 from ..core.history import History, Label
 from ..core.outcomes import Layout
-from ..inference.batched.base import Lookahead, NormalApproximation, Uniforms, Work, padded
+from ..inference.batched.base import Lookahead, NormalApproximation, Repeating, Uniforms, Work, padded
 from ..inference.batched.likelihoods import Tables, Tabulated
 from ..inference.batched.weighted import by_option
 from .signals import Signal, learned
@@ -92,7 +92,7 @@ class LinearModel:
 
 
 @dataclass(frozen=True)
-class LinearGaussian(Lookahead):
+class LinearGaussian(Lookahead, Repeating):
     """B beliefs that began as the rows `origins [B]` of `first`, and have since been updated by Kalman's rule.
 
     Attributes:
@@ -150,7 +150,6 @@ class LinearGaussian(Lookahead):
         return own
 
     def after(self, options: Tensor, readings: Tensor, repeats: Tensor) -> "LinearGaussian":
-        """The beliefs after `repeats [B]` runs of `options [B]`, whose mean `readings` were `[B, R]`."""
         offered, places = options.unique(return_inverse=True)
         loadings, noise, _ = self.model.readings(offered.tolist())
         steps, shared = ((repeats * len(self.covariances) + self.shared) * len(offered) + places).unique(
@@ -229,7 +228,6 @@ class LinearGaussian(Lookahead):
         return (signal / noise).log1p().sum(-1) / 2
 
     def worth(self, options: Tensor) -> Tensor:
-        """`[B]`, how many runs of `options [B]` would double what is known of their clearest reading."""
         _, signal, noise, _ = self._forecast(options[:, None])
         return (noise / signal).amin((1, 2))
 

@@ -11,13 +11,12 @@ from torch import Tensor
 from ..core.arrays import quantile_index
 from ..core.objectives import COST_TOLERANCE, Objective
 from ..episodes import HALT, MAX_STEPS, CommonRandomNumbers, play
-from ..inference.batched.base import BeliefBatch, Work, distinct, required
+from ..inference.batched.base import BeliefBatch, Repeating, Work, distinct, required
 from ..inference.batched.likelihoods import LikelihoodTable, Tables, Tabulated
 from ..inference.batched.state import State
 from .base_policy import BasePolicy
 from .effort import BATCH_OVERHEAD, Effort
 from .induction import GridPolicy
-from .linear_gaussian import LinearGaussian
 from .race import GROUPS
 from .signals import tabulated_faithfully
 from .simulator import MAX_REPEATS_DRAWN, Simulator
@@ -255,7 +254,7 @@ class _RealBatch(_Batch):
         ids, beliefs = state.ids, state.beliefs
         options, labels, costs = (state.at(getattr(state.actions, f), slots) for f in ("options", "labels", "costs"))
         runs, repeats = self.random.count(ids, labels), self._repeats(state, options, costs)
-        if isinstance(beliefs, LinearGaussian) and repeats.max() > 1:
+        if isinstance(beliefs, Repeating) and repeats.max() > 1:
             readings = self.outcomes.readings(options, self.places[ids], runs, repeats)
             self.random.runs[ids, labels] += ((repeats - 1) * (repeats <= MAX_REPEATS_DRAWN)).int()
             costs = costs * repeats
@@ -278,12 +277,11 @@ class _RealBatch(_Batch):
     def _repeats(self, state: State, options: Tensor, costs: Tensor) -> Tensor:
         """`[B]`, how often to run each row's option before looking again."""
         left = state.budget / costs + COST_TOLERANCE
-        settled = (
-            len(state.mdp.labels) == 1 and not self.price and self.step > self.macros.shape[1]
-        )  # no choice is left
+        # Then no choice is left.
+        settled = len(state.mdp.labels) == 1 and not self.price and self.step > self.macros.shape[1]
         most = left if settled else GRAIN * self.taken[state.ids].minimum(left)
         repeatable = state.mdp.static and state.done is None and self.estimator.grid is None
-        if not (isinstance(state.beliefs, LinearGaussian) and repeatable and most.max() >= 2):
+        if not (isinstance(state.beliefs, Repeating) and repeatable and most.max() >= 2):
             return torch.ones_like(options)
         longest = MAX_REPEATS_DRAWN if self.simulator.fresh else 2**40 // len(self.taken) // len(state.mdp.labels)
         return (most if settled else most.minimum(GRAIN * state.beliefs.worth(options))).clamp(1, longest).long()

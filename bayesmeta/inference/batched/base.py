@@ -157,6 +157,18 @@ class Lookahead(BeliefBatch):
         """`[B, M]` information about the whole world, in nats."""
 
 
+class Repeating(BeliefBatch):
+    """Takes in many runs of an option at once, so that rollouts can step in blocks."""
+
+    @abstractmethod
+    def after(self, options: Tensor, readings: Tensor, repeats: Tensor) -> "Repeating":
+        """The beliefs after `repeats [B]` runs of `options [B]`, whose mean `readings` were `[B, R]`."""
+
+    @abstractmethod
+    def worth(self, options: Tensor) -> Tensor:
+        """`[B]`, how many runs of `options [B]` would double what is known of their clearest reading."""
+
+
 class Bounded(BeliefBatch):
     """Knows the value of perfect information, which bounds what any computation can gain.
 
