@@ -87,7 +87,7 @@ class Replicated:
         """The value less its bias, which a half-sample has twice over. That guess joins the error."""
         whole, *halves = self.values.tolist()
         if self.exact or math.isinf(whole):
-            return Estimate(whole if self.signed else max(whole, 0.0), exact=self.exact)
+            return Estimate(0.0 + (whole if self.signed else max(whole, 0.0)), exact=self.exact)  # never -0.0
         bias = sum(halves) / len(halves) - whole if halves else 0.0
         variance = sum((half - whole - bias) ** 2 for half in halves) / max(len(halves), 1)
         # A downward bias comes from a tie in the present decision, and shrinks only as the root of the size.
