@@ -31,21 +31,18 @@ def by_regression(leads: Leads, values: Tensor, seed: int, deep: bool, resimulat
     """The value of learning `values [N, width]`. Only a `deep` estimate fits a network and tests many rows."""
     table, weights = leads.table, leads.population.weights
     smooth = fitted(values, table, weights, derive(seed, "regression"), deep)
-    paid = lambda fits: leads.sums.mean(_paid(table, by_half(fits)[0]))
-    fits, realised, passed_over = smooth, paid(smooth), 0.0
     honest, own = by_half(smooth)
+    realised, passed_over = leads.sums.mean(_paid(table, honest)), 0.0
     residuals, rivals = table - own, []
     if misfit_in_cells(values, residuals, weights) > 10 * NEGLIGIBLE * float(realised[0] - leads.before[0]):
         # Local means of the table itself serve where a huge step sets a smooth fit swinging everywhere.
         rivals = [corrected(values, table, weights, smooth), in_cells(standardised(values), table, weights, 2.5)]
-    for rival in rivals:
-        gain = paid(rival) - realised
+    for held_out, in_sample in map(by_half, rivals):
+        gain = leads.sums.mean(_paid(table, held_out)) - realised
         passed_over = max(passed_over, float(gain[0]))
         if gain[0] > 2.5 * Replicated(gain, signed=True).estimate.stderr:
-            fits, realised, passed_over = rival, realised + gain, 0.0
-    if fits is not smooth:
-        honest, own = by_half(fits)
-        residuals = table - own
+            honest, own, residuals = held_out, in_sample, table - in_sample
+            realised, passed_over = realised + gain, 0.0
     # What noise costs shows in the two fits' disagreement, which has twice the variance of either.
     lost = max(passed_over, _shortfall(weights, own, honest) / 2)
     rows = _spread_rows(leads.population, min(TESTED_ROWS * (8 if deep else 1), TESTED_ENTRIES // table.shape[1]))
