@@ -8,10 +8,10 @@ from torch import Tensor
 
 from .core.errors import LimitError
 from .core.estimates import TIE_TOLERANCE
+from .core.hashing import mix, uniforms
 from .core.objectives import Objective
 from .core.seeds import derive
 from .inference.batched.base import Uniforms, padded
-from .inference.batched.hashing import mix, uniforms
 from .inference.batched.state import State
 
 MAX_STEPS = 10_000

@@ -226,8 +226,9 @@ def broken(model, **options):
     # Sampled values of unlike computations coincide only at a floor that they share.
     chosen = values.get(values.best, nothing)
     if chosen.stderr and all(exceeds(chosen, later.shifted(-price)) for later in rest[1]):
-        level = {c for c, value in values.items() if value.value == chosen.value}
-        if len({model.kin(c) for c in level}) > 1 and not tie_in_rollouts(level, belief, model, options):
+        tied = [c for c, value in values.items() if value.value == chosen.value]
+        level = set({model.kin(c): c for c in reversed(tied)}.values())  # like ones share the first's rollouts
+        if len(level) > 1 and not tie_in_rollouts(level, belief, model, options):
             found["capped"] = f"{sorted(level, key=str)} are all {chosen.value:.4g}"
     return found
 

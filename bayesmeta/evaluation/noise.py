@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from ..core.arrays import quantile_index
+from ..core.hashing import mix, uniforms
 from ..core.history import History, Label
 from ..core.seeds import derive
 from ..episodes import run_keys
 from ..inference.batched.base import padded
-from ..inference.batched.hashing import mix, uniforms
 from ..inference.belief import Belief
 from ..inference.population import Parametric
 from ..program.runner import Program

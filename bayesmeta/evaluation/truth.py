@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..core.arrays import quantile_index
 from ..core.errors import ModelError
+from ..core.hashing import mix, uniforms
 from ..core.history import History, Label
 from ..core.losses import LogLoss, SquaredError, TargetLoss
 from ..core.seeds import derive
 from ..core.spaces import Space
-from ..inference.batched.hashing import mix, uniforms
 from ..inference.belief import Belief
 from ..inference.continuous.decisions import best_in_each
 from ..inference.continuous.targets import in_order_of

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from ..core.arrays import quantile_index
-from ..inference.batched.hashing import row_keys
+from ..core.hashing import row_keys
 from ..inference.batched.likelihoods import NEGLIGIBLE, Tables
 from ..inference.batched.weighted import by_option
 from ..program.worlds import Worlds

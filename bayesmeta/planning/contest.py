@@ -11,7 +11,7 @@ from ..core.seeds import derive
 from ..episodes import HALT, net, pick
 from ..inference.batched.state import State
 from .effort import BATCH_OVERHEAD, Effort
-from .floors import fixed_plans, twins
+from .floors import fixed_plans
 from .macro_actions import MacroAction, find_macros, may_have_macros
 from .race import BEHIND, GROUPS, OVERRULE, Standings, error, margin, moved_with, race
 from .rollouts import MAX_GROUP_SIZE, NO_STEP, RolloutEstimator, group_size, on_particles
@@ -48,6 +48,7 @@ class Contest:
         length: float,
         state: State,
         hunch: Hunch,
+        twins: Tensor,
         effort: Effort,
         seed: int,
         valued: bool,
@@ -56,9 +57,7 @@ class Contest:
         self.estimator, self.objective, self.length = estimator, estimator.objective, length
         self.fixed: MacroAction = ()  # the best fixed plan, if any pays
         self.pace = 0.0  # the most numbers touched in a second, as measured under a deadline
-        self.spent, self.twins = 0.0, torch.arange(state.open.shape[1]).to(hunch.slots)
-        if len(state) == 1:
-            self.twins = twins(state, hunch.rates)
+        self.spent, self.twins = 0.0, twins
         self.distinct = state.open & (self.twins == torch.arange(len(self.twins)).to(self.twins))
         count = self._fit_first_look(pending=valued and len(state) > 1)
         self.macros = self._candidates(hunch, count)
@@ -163,8 +162,8 @@ class Contest:
         return None
 
     def _by_slot(self, standings: Standings, entered: Tensor) -> Standings:
-        """From here on there is one candidate for each slot: the best that begins with it, if any does."""
-        firsts = self.state.slots_by_number().gather(1, self.macros[..., 0].clamp_min(0)).clamp_min(0)
+        """From here on there is one candidate for each slot: the best that begins with it or its twin, if any."""
+        firsts = self.twins[self.state.slots_by_number().gather(1, self.macros[..., 0].clamp_min(0)).clamp_min(0)]
         # A macro-action must be clearly better than the step alone, or chance would pick among the many.
         doubt = OVERRULE * error(standings.means - standings.means[:, :1]) * (self.macros[..., 1:] != NO_STEP).any(-1)
         merits = standings.means.mean(-1) - doubt * standings.alive[:, :1]

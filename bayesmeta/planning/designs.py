@@ -14,10 +14,10 @@ from torch import Tensor
 from ..core.actions import STOP, WAIT
 from ..core.declined import Declined
 from ..core.estimates import Estimate, Values
+from ..core.hashing import salts
 from ..core.history import Label
 from ..core.losses import LogLoss, SquaredError
 from ..core.objectives import Objective, fits
-from ..inference.batched.hashing import salts
 from ..inference.belief import Belief
 from ..inference.continuous.gaussian import span, whitened
 from ..inference.continuous.reports import gaussian_target

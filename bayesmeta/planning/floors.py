@@ -1,4 +1,4 @@
-"""Plans so simple that no value may be below theirs, and computations that must have the same value."""
+"""Plans so simple that no value may be below theirs."""
 
 import math
 from collections.abc import Mapping
@@ -12,8 +12,6 @@ from ..core.estimates import Estimate, Values
 from ..core.history import Label
 from ..core.objectives import Objective
 from ..core.seeds import derive
-from ..inference.batched.base import Keyed
-from ..inference.batched.likelihoods import Tabulated
 from ..inference.batched.state import State
 from ..inference.belief import Belief
 from ..inference.sampling import WORK
@@ -25,23 +23,6 @@ from .rollouts import NO_STEP, STOP_STEP, RolloutEstimator, Stops, group_size
 
 MAX_FIXED_STEPS, REPEATED = 64, 3
 ROUGHER = 8  # a floor of myopic VOC gets this many times less work than the value itself would
-PROBES = (0.07, 0.43, 0.91)
-
-
-def twins(state: State, rates: Tensor) -> Tensor:
-    """`[M]`, for each slot of a single state, the first that a relabelling turns it into."""
-    slots, beliefs = torch.arange(rates.shape[1], device=rates.device), state.beliefs
-    signs = torch.stack([rates[0].float().double(), state.actions.costs[0], state.open[0].double()], -1)
-    kinds, counts = signs.unique(dim=0, return_inverse=True, return_counts=True)[1:]
-    provable = state.mdp.static and isinstance(beliefs, Keyed) and not isinstance(beliefs, Tabulated)
-    tied = ((counts[kinds] > 1) & state.open[0]).nonzero()[:, 0]
-    if not provable or not len(tied) or len(tied) * state.mdp.work.size > 2**23:
-        return slots
-    copies, keys = state.take(0 * tied), [kinds[tied]]
-    for level in PROBES:  # like outcomes must lead to states that are alike
-        keys.append(copies.drawn(tied, lambda n, u=level: (0 * copies.budget + u * (1 + n)) % 1).keys(symmetric=True))  # type: ignore[misc]
-    kinds = torch.stack(keys, -1).unique(dim=0, return_inverse=True)[1]
-    return slots.index_put((tied,), torch.full_like(slots, len(slots)).scatter_reduce(0, kinds, tied, "amin")[kinds])
 
 
 def fixed_plans(
@@ -76,18 +57,19 @@ def fixed_plans(
     return plans + [(*plan, STOP_STEP) for plan in plans[:1] if estimator.objective.price]
 
 
-def above_myopic(values: Values, doubted: list[Label], belief: Belief, seed: int) -> Values:
-    """`values`, with those of the `doubted` raised wherever `myopic_voc` finds more in one step and a stop."""
+def above_myopic(values: Values, doubts: list[list[Label]], belief: Belief, seed: int) -> Values:
+    """`values`, with each set of like `doubts` raised wherever `myopic_voc` finds more in one step and a stop."""
     assert (objective := values.objective) is not None
-    floors: dict[Label, Estimate] = {}
+    floors, doubted = dict[Label, Estimate](), [alike[0] for alike in doubts]
     for work in (WORK / ROUGHER, WORK):  # only a doubt about stopping is worth the full effort
         gross = sampled_myopic(replace(belief.sampling(seed), work=work), doubted) if doubted else {}
         floors |= {c: estimate.shifted(-objective.price * values.costs[c]) for c, estimate in gross.items()}
         doubted = [c for c in gross if values.best is STOP and abs(floors[c].value) < 2 * floors[c].stderr]
     raised = {
         c: replace(values[c], value=own.value, stderr=own.stderr, upper=max(own.value, values[c].upper))
-        for c, own in floors.items()
-        if own.value > values[c].value
+        for alike in doubts
+        for c in alike
+        if (own := floors[alike[0]]).value > values[c].value
     }
     return Values({**values, **raised}, values.quantity, values.costs, objective, _best(values, raised, objective))
 

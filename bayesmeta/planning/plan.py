@@ -65,8 +65,8 @@ class Plan(Policy):
         """The appraisal's `slots`, which some plans can find with less work."""
         return self.appraisal().slots
 
-    def doubts(self, values: Values) -> list[Label]:
-        """The computations in whose single step `myopic_voc` may find more than their `values`."""
+    def doubts(self, values: Values) -> list[list[Label]]:
+        """Sets of like computations in whose single step `myopic_voc` may find more than their `values`."""
         return []
 
     def resumed(self, belief: Belief, objective: Objective, effort: Effort) -> "Plan | None":

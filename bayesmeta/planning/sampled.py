@@ -1,8 +1,9 @@
 """The planner for any belief: a base policy, overruled wherever sampled rollouts show a better first step."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 
 import torch
 from torch import Tensor
@@ -32,6 +33,7 @@ from .rollouts import RolloutEstimator, on_particles
 from .signals import tabulated_faithfully
 from .simulator import FEW, Simulator, tell_together
 from .tuning import tuned
+from .twins import twins
 from .valuation import Valuation
 
 # Without `thorough`, a race needs this many rollouts for each step ahead, or one step matters too little to see.
@@ -170,7 +172,12 @@ class Sampled(Plan):
         return contest.slots
 
     def _contest(self, state: State, hunch: Hunch, effort: Effort, seed: int, valued: bool = False) -> Valuation:
-        return Valuation(self.estimator, float(self.lengths(state).max()), state, hunch, effort, seed, valued)
+        alike = self.twins if state is self.fantasies.states else twins(state, None, effort, seed)
+        return Valuation(self.estimator, float(self.lengths(state).max()), state, hunch, alike, effort, seed, valued)
+
+    @cached_property
+    def twins(self) -> Tensor:
+        return twins(self.fantasies.states, self.fantasies.belief, self.effort, self.seed)
 
     @property
     def approximates(self) -> bool:  # type: ignore[override]
@@ -178,7 +185,7 @@ class Sampled(Plan):
         tabulated = isinstance(state.beliefs, Tabulated) and not self.estimator.objective.needs_proof
         return tabulated and not state.exact_myopic(state.actions.options[0])
 
-    def doubts(self, values: Values) -> list[Label]:
+    def doubts(self, values: Values) -> list[list[Label]]:
         """Those whose one step the agent rates near their value, and any that it may be blind to."""
         if not self.approximates:
             return []
@@ -188,13 +195,16 @@ class Sampled(Plan):
             self.estimator.seen(state).myopic(slots)[0].tolist(),
             state.actions.options[0, slots[0]].tolist(),
         )
-        doubted = {}
-        for (computation, own), rating, option in zip(values.items(), rated, options, strict=True):
+        doubted, alike = {}, defaultdict(list)
+        firsts = self.twins[slots[0]].tolist()
+        for (computation, own), rating, option, first in zip(values.items(), rated, options, firsts, strict=True):
             gross = own.value + price * values.costs[computation]
             unseen = values.best is STOP or gross <= 3 * own.stderr
+            alike[first].append(computation)
             if MISJUDGED * rating > gross - own.stderr or (unseen and not tabulated_faithfully(tables, option)):
-                doubted[computation] = rating - gross
-        return sorted(doubted, key=doubted.__getitem__, reverse=True)[: None if values.best is STOP else MAX_DOUBTS]
+                doubted[first] = rating - gross
+        ranked = sorted(doubted, key=doubted.__getitem__, reverse=True)
+        return [alike[first] for first in ranked[: None if values.best is STOP else MAX_DOUBTS]]
 
     def begin(self, start: State) -> "Sampled":
         return replace(self, stages=0 * start.ids) if self.estimator.grid else self

@@ -24,6 +24,7 @@ from .macro_actions import MacroAction, find_macros, may_have_macros
 from .plan import Appraisal, Plan
 from .race import GROUPS
 from .simulator import BLIND, Simulator, tell_together
+from .twins import twins
 
 # The sum follows a computation while its rate is over this share of the price; the backups then choose the stop.
 PERSISTENCE = 0.2
@@ -85,6 +86,9 @@ class Summed(Plan):
     def appraisal(self) -> Appraisal:
         states = self.fantasies.states
         values = self._with_macros(states, self.values.clone(), self.effort, self.seed, valued=True)
+        # The shortlist breaks ties by order, so it may have served one twin better than another.
+        alike = twins(states, self.fantasies.belief, self.effort, self.seed).expand_as(values)
+        values = values.scatter_reduce(1, alike, values, "amax").gather(1, alike)
         return Appraisal(self.fantasies, values[..., None], best_slots(states, self.backups.objective, values))
 
     def begin(self, start: State) -> Policy:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..core.declined import Declined
+from ..core.hashing import float_keys, mix
 from ..core.objectives import Objective
 from ..inference.batched.base import KeysAhead, Listing, distinct
-from ..inference.batched.hashing import float_keys, mix
 from ..inference.batched.state import State
 
 

@@ -132,10 +132,12 @@ def over_rows(body: Callable[..., Any], inputs: tuple[Any, ...], size: int, who:
 class Mapper:
     """Maps functions over worlds in chunks, remembering which of them need a slower route.
 
-    Call it inside the sandbox. A body takes one world's inputs and returns a pytree of tensors.
+    Call it inside the sandbox. A body takes one world's inputs and returns a pytree of tensors. Unless it
+    `loops`, a body that would need a long Python loop raises `ModelError`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, loops: bool = True) -> None:
+        self.loops = loops
         self.routes: dict[Hashable, int] = {}
         self.sizes: dict[Hashable, int] = {}  # the largest tensor in one world, for bodies that have been measured
         self._thread = threading.local()
@@ -225,6 +227,8 @@ class Mapper:
                     groups = (positions[fork.groups == group] for group in range(int(fork.groups.max()) + 1))
                     return [piece for part in groups for piece in self._run(key, body, everything, part, who)]
             streams().rewind(start)
+        if size > MAX_BRANCHES and not self.loops:
+            raise ModelError(f"{who} can't be vectorised.")
         results = _looped(body, inputs, size)
         if size > MAX_BRANCHES:
             if route != LOOP:

@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..core.hashing import mix
 from ..core.objectives import COST_TOLERANCE
 from ..episodes import net
 from ..inference.batched.base import Lookahead, required
-from ..inference.batched.hashing import mix
 from ..inference.batched.parts import Factored
 from ..inference.batched.state import State
 from ..program.rows import firsts

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..conjugate.knowledge_gradient import excess
-from ..inference.batched.hashing import row_keys
+from ..core.hashing import row_keys
 from ..program.rows import firsts
 
 # The lattice of a coin is quadratic in its trials, so it ends here.

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ...conjugate.gaussian import KNOWN, SquareRoot, gaussian_information
 from ...conjugate.knowledge_gradient import expected_maximum, main_kinks
+from ...core.hashing import row_keys
 from .base import NormalApproximation
-from .hashing import row_keys
 from .parts import Readings
 
 # Updates kept apart beyond one for each coordinate, before they are folded together.

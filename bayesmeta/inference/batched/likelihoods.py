@@ -12,6 +12,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from ...core.hashing import row_keys
 from ...core.history import History, Label
 from ...core.losses import SquaredError, TargetLoss
 from ...core.outcomes import Layout
@@ -21,7 +22,6 @@ from ..population import Population
 from ..tables import KernelTable, tabulate
 from ..utility_table import UtilityTable
 from .base import BeliefBatch
-from .hashing import row_keys
 
 FEW_DIMENSIONS = 6  # in more, a few particles soon all miss the truth
 STAND_IN_OUTCOMES = 48

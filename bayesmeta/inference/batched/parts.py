@@ -17,9 +17,9 @@ from ...conjugate.family import ConjugateFamily, Reading, Terms
 from ...conjugate.gaussian import MILD, Gaussian, standard_shift, weights_of
 from ...conjugate.knowledge_gradient import main_kinks
 from ...core.arrays import stacked
+from ...core.hashing import row_keys
 from .base import BeliefBatch, NormalApproximation
 from .coefficients import Coefficients, in_order
-from .hashing import row_keys
 
 
 class Readings:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...core.hashing import float_keys, mix, row_keys
 from ...core.history import History, Label
 from ...core.objectives import Objective, fits
 from ...program.rows import firsts
@@ -29,7 +30,6 @@ from .base import (
     padded,
     required,
 )
-from .hashing import float_keys, mix, row_keys
 from .mdp import SAMPLED_OUTCOMES, ActionSet, MetaMDP
 
 # The numbers in the beliefs that such values build at once.

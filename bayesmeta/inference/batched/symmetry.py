@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from ...conjugate.kernels import Kernel
+from ...core.hashing import mix, salts
 from ...core.seeds import derive
 from .base import KeysAhead
-from .hashing import mix, salts
 from .parts import Blocks
 
 

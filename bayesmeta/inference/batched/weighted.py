@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...conjugate.knowledge_gradient import main_kinks
 from ...core.arrays import quantile_index
+from ...core.hashing import mix, row_keys, salts
 from ...core.history import History, Label
 from ...core.outcomes import Layout
 from ...core.seeds import derive, generator
@@ -34,7 +35,6 @@ from .base import (
     Work,
     padded,
 )
-from .hashing import mix, row_keys, salts
 from .likelihoods import NEGLIGIBLE, LikelihoodTable, Tables, Tabulated
 
 # With fewer effective particles than this, a belief must be inferred afresh.
