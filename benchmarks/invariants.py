@@ -18,7 +18,7 @@ from scipy import special, stats
 
 import bayesmeta as bm
 from bayesmeta.planning.contest import Contest
-from bayesmeta.planning.rollouts import NO_STEP
+from bayesmeta.planning.rollout_batch import NO_STEP
 
 from .invariant_cases import WRITTEN
 from .invariant_utilities import UTILITIES

@@ -12,6 +12,7 @@ import pyro.distributions as dist
 import torch
 
 import bayesmeta as bm
+from bayesmeta.planning.agents import GAUSSIAN
 from bayesmeta.planning.base_policy import BasePolicy
 from bayesmeta.planning.effort import Effort
 from bayesmeta.planning.race import GROUPS
@@ -82,7 +83,7 @@ def step_seconds(guide, device="cpu", size=32, clock=time.process_time):
             if guide is None:
                 float(by_hand.full_table_rollouts(likelihoods, tables.by_decision.T, GROUPS * size, steps).sum())
             else:
-                estimator = RolloutEstimator(bm.Budget(100), BasePolicy(guide), steps, None, "gaussian", simulator)
+                estimator = RolloutEstimator(bm.Budget(100), BasePolicy(guide), steps, None, GAUSSIAN, simulator)
                 steps = estimator.run(root, root.ids.new_zeros(1, 0), size, len(times), Effort()).steps
             times.append((clock() - started) / (steps * GROUPS * size))
         return min(times)

@@ -14,7 +14,8 @@ from .effort import BATCH_OVERHEAD, Effort
 from .floors import fixed_plans
 from .macro_actions import MacroAction, find_macros, may_have_macros
 from .race import BEHIND, GROUPS, OVERRULE, Standings, error, margin, moved_with, race
-from .rollouts import MAX_GROUP_SIZE, NO_STEP, RolloutEstimator, group_size, on_particles
+from .rollout_batch import NO_STEP
+from .rollouts import MAX_GROUP_SIZE, RolloutEstimator, group_size, on_particles
 
 # The shares of the work for the stages of the race, and for scoring its leaders again.
 SHARES, FINAL_SHARE = (0.3, 0.15, 0.15), 0.4
@@ -115,7 +116,7 @@ class Contest:
     def _macros(self, row: int, order: Tensor, clock: Effort) -> list[MacroAction]:
         state, seed = self.state.take(order.new_tensor([row])), derive(self.seed, row)
         work = self.effort.sampled / len(self.state) / (4 if self.effort.thorough else 1)
-        found = find_macros(state, self.objective, work, clock, seed, bundles=self.estimator.agent != "gaussian")
+        found = find_macros(state, self.objective, work, clock, seed, bundles=not self.estimator.agent.sees_bundles)
         if self.effort.thorough and len(self.state) == 1:
             work = min(work / 2, 16 * (self.effort.rollouts or math.inf) * len(order) * self.step + 8 * BATCH_OVERHEAD)
             plans = fixed_plans(state, order[state.open[0, order]], self.estimator, work, clock, seed)

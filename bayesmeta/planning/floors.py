@@ -19,7 +19,8 @@ from ..voc.sampled import sampled_myopic
 from .effort import BATCH_OVERHEAD, Effort
 from .macro_actions import MacroAction
 from .race import GROUPS, margin
-from .rollouts import NO_STEP, STOP_STEP, RolloutEstimator, Stops, group_size
+from .rollout_batch import NO_STEP, STOP_STEP, Stops
+from .rollouts import RolloutEstimator, group_size
 
 MAX_FIXED_STEPS, REPEATED = 64, 3
 ROUGHER = 8  # a floor of myopic VOC gets this many times less work than the value itself would

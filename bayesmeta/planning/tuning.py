@@ -14,12 +14,14 @@ from ..episodes import MAX_STEPS
 from ..inference.batched.likelihoods import FEW_DIMENSIONS, Tables, Tabulated
 from ..inference.batched.parts import Factored
 from ..inference.batched.state import State
+from .agents import GAUSSIAN
 from .base_policy import BasePolicy, delay_of
 from .effort import BATCH_OVERHEAD, Effort
 from .induction import chained, induced
 from .one_offs import CALL
 from .race import BEHIND, GROUPS, OVERRULE, margin, race
-from .rollouts import RolloutEstimator, Stops, group_size, on_particles
+from .rollout_batch import Stops
+from .rollouts import RolloutEstimator, group_size, on_particles
 from .signals import tabulated_faithfully
 from .simulator import BLIND, Simulator
 
@@ -90,7 +92,7 @@ def _estimators(
         return family[:1]
     if on_particles(root) and root.open.any() and not (objective.needs_proof or root.beliefs.scoring_rule):
         assert isinstance(root.beliefs, Tabulated)
-        gaussian = [replace(estimator, agent="gaussian") for estimator in plain]
+        gaussian = [replace(estimator, agent=GAUSSIAN) for estimator in plain]
         if long:
             return gaussian
         tables = root.beliefs.tables

@@ -12,7 +12,7 @@ from ..inference.batched.state import State
 from .contest import FINAL_SHARE, PRECISION, Contest
 from .macro_actions import may_have_macros
 from .race import BEHIND, error, margin, moved_with
-from .rollouts import ANY_STEP, NO_STEP
+from .rollout_batch import ANY_STEP, NO_STEP
 from .simulator import BLIND
 
 FIELD_PRECISION = 0.01  # as a share of the leader's value, for those behind it
