@@ -71,11 +71,14 @@ class Backups:
         self.certify = objective.needs_proof
         self._memos: tuple[_Memo, ...] = ()  # only ever replaced, so copies can share it
 
-    def values(self, state: State, work: float, effort: Effort) -> tuple[Tensor, Tensor] | Declined:
+    def values(
+        self, state: State, work: float, effort: Effort, optional: bool = False
+    ) -> tuple[Tensor, Tensor] | Declined:
         """Lower and upper bounds `[B, M]` on each slot's dynamic VOC; minus infinity where it is closed.
 
-        The bounds differ only if an endless problem had to be cut off. It declines if it would touch more
-        than `work` numbers or pass the `effort`'s other limits, or if some outcomes can't be summed.
+        It declines if it would touch more than `work` numbers or pass the `effort`'s other limits, or if some
+        outcomes can't be summed. An endless problem is cut off instead, and then the bounds differ. If another planner
+        can take over, the answer is `optional`: any problem is then cut off, as soon as its bounds look slow to meet.
         """
         layers: list[_Layer] = []
         frontier, keys = [state], state_keys(state, self.objective).cpu().numpy()
@@ -83,7 +86,7 @@ class Backups:
         checked, bounds = 0.0, None
         while frontier:
             if isinstance(expanded := self._expand(frontier, keys, allowance, len(layers)), Declined):
-                if bounds is None or math.isfinite(self.objective.budget):
+                if bounds is None or (math.isfinite(self.objective.budget) and not optional):
                     return expanded
                 break
             layer, frontier, keys = expanded
@@ -92,6 +95,8 @@ class Backups:
                 checked, bounds = allowance.spent, self._backward(layers, frontier)
                 if _close(bounds[0]).all():
                     break
+                if optional:
+                    allowance.narrowed(len(layers), float((bounds[0][-1] - bounds[0][0]).nan_to_num(0, math.inf).max()))
         assert bounds is not None
         self._remember(np.concatenate([layer.keys for layer in layers[: len(bounds) - 1]]), torch.cat(bounds[1:], 1))
         lower, upper = bounds[0][[0, -1]]
@@ -118,7 +123,7 @@ class Backups:
         return considered
 
     def _moves(self, state: State) -> Transitions | Declined:
-        return transitions(state, self._considered(state, self._stops(state), 0), self.objective, drop_idle=True)
+        return transitions(state, self._considered(state, self._stops(state), _CROWD), self.objective, drop_idle=True)
 
     def _expand(
         self, frontier: list[State], keys: np.ndarray, allowance: Allowance, depth: int

@@ -1,6 +1,7 @@
 """The exact planner: the Bellman recursion over every state that can be reached."""
 
 import copy
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,14 +17,11 @@ from ..inference.batched.mdp import attempt
 from ..inference.batched.state import State
 from ..inference.belief import Belief
 from ..policy import Policy
-from .allowance import TOO_LARGE
+from .allowance import MAX_SLACK, TOO_LARGE
 from .backups import Backups
 from .effort import SOLVING, Effort
 from .fantasies import Fantasies
 from .plan import Appraisal, Plan
-
-# A cut-off solution is kept only if it pins the gain down to this share of what is at stake.
-MAX_SLACK = 0.01
 
 
 def plan_exactly(fantasies: Fantasies, objective: Objective, effort: Effort, seed: int) -> "Exact | Declined":
@@ -36,12 +34,16 @@ def solved(backups: Backups, fantasies: Fantasies, effort: Effort = SOLVING) -> 
     states = fantasies.states
     if not states.beliefs.exact:
         return Declined("An exact solution needs a finite world, or a conjugate one with a linear utility.")
-    if isinstance(found := backups.values(states, effort.exact, effort), Declined):
+    optional = effort.exact < SOLVING.exact and not backups.certify
+    if isinstance(found := backups.values(states, effort.exact, effort, optional), Declined):
         return found
     lower, upper = found
     if not lower.equal(upper):
-        stake = lower.amax(-1).abs() if backups.objective.needs_proof else states.evpi_bound().nan_to_num(0, 0)
-        if not effort.thorough or ((upper - lower).nan_to_num(0).amax(-1) > MAX_SLACK * stake).any():
+        endless = math.isinf(backups.objective.budget)
+        stake = states.evpi_bound().nan_to_num(0, 0) if endless and not backups.certify else lower.amax(-1).abs()
+        # Episodes under a budget would need the exact solution at each later step.
+        followed = effort.thorough and (endless or effort.sharing == 1)
+        if not followed or ((upper - lower).nan_to_num(0).amax(-1) > MAX_SLACK * stake).any():
             return TOO_LARGE
     return Exact(backups, fantasies, lower, upper)
 
@@ -73,7 +75,7 @@ def best_slots(state: State, objective: Objective, values: Tensor) -> Tensor:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Exact(Plan):
-    """Bounds `[F, M]` on dynamic VOC, which differ only if an endless problem had to be cut off."""
+    """Bounds `[F, M]` on dynamic VOC, which differ only if the recursion had to be cut off."""
 
     backups: Backups
     fantasies: Fantasies

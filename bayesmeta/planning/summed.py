@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -45,7 +46,7 @@ def plan_by_summing(fantasies: Fantasies, objective: Objective, effort: Effort, 
         widths, work = (2,), 3 * work
     for width in widths:
         backups = Backups(objective, partial(_favourites, policy, objective, width), strict=not root.beliefs.exact)
-        if isinstance(found := backups.values(root, work, effort), Declined) or not torch.equal(*found):
+        if isinstance(found := backups.values(root, work, effort, optional=True), Declined) or not torch.equal(*found):
             break
         plan = Summed(fantasies, found[0], backups, policy, replace(effort, summed=4 * work), seed)
     blind = isinstance(plan, Summed) and effort.thorough and len(root) == 1 and not objective.needs_proof
@@ -85,9 +86,10 @@ class Summed(Plan):
 
     def appraisal(self) -> Appraisal:
         states = self.fantasies.states
-        values = self._with_macros(states, self.values.clone(), self.effort, self.seed, valued=True)
+        alike = twins(states, self.fantasies.belief, self.effort, self.seed)
+        values = self._with_macros(states, self.values.clone(), self.effort, self.seed, alike.tolist())
         # The shortlist breaks ties by order, so it may have served one twin better than another.
-        alike = twins(states, self.fantasies.belief, self.effort, self.seed).expand_as(values)
+        alike = alike.expand_as(values)
         values = values.scatter_reduce(1, alike, values, "amax").gather(1, alike)
         return Appraisal(self.fantasies, values[..., None], best_slots(states, self.backups.objective, values))
 
@@ -105,16 +107,22 @@ class Summed(Plan):
         values = self._with_macros(distinct, found[0], effort, seed) if state.beliefs.exact else found[0]
         return best_slots(distinct, objective, values)[places]
 
-    def _with_macros(self, state: State, values: Tensor, effort: Effort, seed: int, valued: bool = False) -> Tensor:
-        """`values`, raised in place wherever a macro-action does better."""
+    def _with_macros(
+        self, state: State, values: Tensor, effort: Effort, seed: int, alike: Sequence[int] = ()
+    ) -> Tensor:
+        """`values`, raised in place wherever a macro-action does better. Those to be shown come with their twins."""
         for row, single in enumerate(state.pieces(1) if may_have_macros(state) else ()):
             labels = single.actions.labels[0].tolist()
             leading: MacroAction = ()
+            valued = dict[int, int]()  # a slot of each kind
             for macro in find_macros(single, self.backups.objective, effort.summed / 60, effort, derive(seed, row)):
-                slot, value = labels.index(macro[0]), self._value_of(macro, single, effort)
+                slot = labels.index(macro[0])
+                if alike and valued.setdefault(alike[slot], slot) != slot:
+                    continue
+                value = self._value_of(macro, single, effort)
                 leading = macro if value > values[row].max() else leading
                 values[row, slot] = max(float(values[row, slot]), value)
-            if leading and valued:
+            if leading and alike:
                 self._after_waste(leading, single, values[row], effort)
         return values
 

@@ -12,8 +12,8 @@ from ..core.objectives import Objective
 from ..core.seeds import derive
 from ..episodes import MAX_STEPS
 from ..inference.batched.likelihoods import FEW_DIMENSIONS, Tables, Tabulated
-from ..inference.batched.parts import Factored
 from ..inference.batched.state import State
+from ..voc.blinkered import on_short_lattices
 from .agents import GAUSSIAN
 from .base_policy import BasePolicy, delay_of
 from .effort import BATCH_OVERHEAD, Effort
@@ -33,17 +33,6 @@ TRIAL_STEPS, CLEARER = 8, 0.98  # agents forecast after so many steps, and a riv
 STAGES = ((0.2, 16), (0.4, 128), (0.4, 1_024))
 
 
-def _flips_coins(root: State) -> bool:
-    """Whether every computation is a few flips of one Beta coin, for which blinkered VOC is exact and quick."""
-    if not (isinstance(root.beliefs, Factored) and root.mdp.static and root.mdp.problem.repeat):
-        return False
-    return any(
-        part.family.coin and part.stakes.arms is not None and bool(part.readings.terms[0].max() <= 4)
-        for part, slots, _ in root.beliefs.single_readings(root.actions.options[0])
-        if len(slots) == root.open.shape[1]
-    )
-
-
 def _family(root: State, objective: Objective) -> list[BasePolicy]:
     """The base policies worth trying, the default first."""
     if objective.needs_proof:
@@ -53,7 +42,7 @@ def _family(root: State, objective: Objective) -> list[BasePolicy]:
     if not root.fixed_decisions or isinstance(root.beliefs, Tabulated) and root.beliefs.exact:
         return [BasePolicy("myopic"), BasePolicy(), BasePolicy("myopic", optimism=1.5), BasePolicy("information")]
     family = [BasePolicy(), BasePolicy("myopic"), BasePolicy(optimism=1.4)]
-    if objective.price and _flips_coins(root):
+    if objective.price and on_short_lattices(root, 0.7 * objective.price):
         return [BasePolicy("blinkered", cost_weight=0.7), *family[:2]]
     if not root.mdp.problem.repeat or math.isinf(objective.budget):
         return family

@@ -21,6 +21,7 @@ MIN_STATES, MAX_STATES = 32, 1_024
 PIECE_NUMBERS = 2**24
 # Free flips are summed and need no lattice. Beyond this many, a further flip changes next to nothing.
 MAX_FREE_TRIALS = 10_000
+FEW_FLIPS = 4
 
 
 def blinkered(state: State, price: float, coins: Coins) -> Tensor:
@@ -36,6 +37,20 @@ def blinkered(state: State, price: float, coins: Coins) -> Tensor:
     if rest.any():
         values = torch.where(rest, _of_others(state, price, rest), values)
     return values.nan_to_num(0)
+
+
+def on_short_lattices(root: State, price: float) -> bool:
+    """Whether every computation is a few flips of a Beta coin whose values stay exact and quick from here on."""
+    if not (isinstance(root.beliefs, Factored) and root.mdp.static and root.mdp.problem.repeat):
+        return False
+    for part, slots, readings in root.beliefs.single_readings(root.actions.options[0]):
+        if part.family.coin and part.stakes.arms is not None and len(slots) == root.open.shape[1]:
+            counts, (trials, *_), blocks = part.select(readings[None])
+            scale = part.stakes.contest(root.beliefs.means, blocks)[1][..., 0, :].abs().amax(-1)
+            a, b = counts.unbind(-1)
+            useful = Coins.useful_runs(a, b, 0 * a + 0.5, trials, price * root.actions.costs / scale)
+            return bool(trials.max() <= FEW_FLIPS and (trials * useful.minimum(_runs_left(root))).max() <= MAX_TRIALS)
+    return False
 
 
 def _runs_left(state: State) -> Tensor:
