@@ -43,7 +43,7 @@ class Weighted(Agent):
         return state
 
     def begun(self, simulator: Simulator, origins: State, rows: Tensor, groups: Tensor) -> State:
-        return simulator.weighted(origins.repeated(rows), groups)
+        return simulator.weighted(origins, rows, groups)
 
     def work(self, simulator: Simulator, state: State, offered: int, policy: BasePolicy) -> Work:
         size, update, step = simulator.weighted(state).beliefs.work(offered)

@@ -4,6 +4,7 @@ A computation's *rate* is the value per unit cost of repeating it n times, for t
 approximation. One sample may never change the decision where ten would, so this doesn't stall as myopic VOC does.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,9 @@ from torch import Tensor
 from ..conjugate.knowledge_gradient import excess
 from ..core.objectives import Objective, fits
 from ..episodes import HALT, net, pick
+from ..inference.batched.base import required
+from ..inference.batched.likelihoods import Tabulated
+from ..inference.batched.many_runs import LEVELS
 from ..inference.batched.mdp import ActionSet, MetaMDP
 from ..inference.batched.state import State
 from ..voc.blinkered import blinkered
@@ -25,8 +29,9 @@ from .outlook import Outlook
 # When one step is left, this many leaders by rate are compared by their exact myopic VOC.
 FINALISTS = 4
 MAX_DELAY = 8
+PIECE = 512
 
-Guide = Literal["repeats", "myopic", "blinkered", "information"]
+Guide = Literal["repeats", "myopic", "shaped", "blinkered", "information"]
 
 
 @dataclass(frozen=True)
@@ -35,8 +40,9 @@ class BasePolicy:
 
     Attributes:
         guide: "repeats" ranks by the rate; "myopic" by exact myopic VOC per cost, wherever that is higher than
-            the rate of two or more repeats; "blinkered" by the value of repeating with optimal stopping;
-            "information" by information gain per cost.
+            the rate of two or more repeats; "shaped" by the rate without the Normal approximation, on weighted
+            worlds; "blinkered" by the value of repeating with optimal stopping; "information" by information gain per
+            cost.
         reach: Look at least this share of the remaining budget ahead.
         optimism: Scales the standard deviations, since the rivals' values will move too.
         cost_weight: Go on while a rate beats this share of the price. Under 1 it allows for the option of stopping
@@ -77,6 +83,8 @@ class BasePolicy:
         if self.guide == "blinkered":  # as a rate: over the weighted price exactly when the net value is positive
             price = self.cost_weight * objective.price
             return (price + blinkered(state, price, self.coins) / costs).clamp_min(0) * state.open
+        if self.guide == "shaped" and isinstance(state.beliefs, Tabulated) and state.has_signals:
+            return _shaped_rates(state) / costs * state.open
         gaps, sds, worth = state.normal_approximation()
         sds = sds * self.optimism if self.optimism != 1 else sds
         repeats: Tensor | float = 1.0
@@ -108,6 +116,20 @@ class BasePolicy:
             rows = final.nonzero()[:, 0]
             slots[rows] = _final_choice(state.take(rows), objective, rates[rows], self.outlook)
         return slots
+
+
+def _shaped_rates(state: State) -> Tensor:
+    """`[B, M]`, the highest value for each run of any number of repeats that the budget allows."""
+    most = (state.budget[:, None] / state.actions.costs).nan_to_num(1).clamp(1, 2 ** (LEVELS - 1))
+    levels = math.ceil(math.log2(most.max())) + 1
+    gains = torch.cat(
+        [required(own.beliefs, Tabulated).repeated_gains(own.actions.options, levels) for own in state.pieces(PIECE)]
+    )
+    runs, place = 2 ** torch.arange(levels).to(most), most.log2()[..., None]
+    last = torch.lerp(
+        gains.gather(2, place.long()), gains.gather(2, place.ceil().long().clamp_max(levels - 1)), place.frac()
+    )[..., 0]
+    return (gains / runs * (runs <= most[..., None])).amax(-1).maximum(last / most)
 
 
 def delay_of(root: State, policy: BasePolicy, objective: Objective) -> int:

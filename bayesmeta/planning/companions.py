@@ -5,7 +5,10 @@ them, weighted by the likelihood of the outcomes so far, has the same expectatio
 likelihood of an outcome isn't at hand, all the weight goes to the true world, which keeps that so.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,23 +18,66 @@ from torch.nn.functional import embedding_bag
 
 from ..core.arrays import quantile_index
 from ..core.hashing import row_keys
-from ..inference.batched.likelihoods import NEGLIGIBLE, Tables
+from ..inference.batched.likelihoods import FEW_DIMENSIONS, NEGLIGIBLE, Tables
 from ..inference.batched.weighted import by_option
+from ..inference.tables import systematic
 from ..program.worlds import Worlds
 from .signals import tabulated_faithfully
 
 # The most companions, and the most utilities that they may have between them.
 COMPANIONS, COMPANION_NUMBERS = 256, 4_096
 MAX_OUTCOMES, MAX_TABLES = 64, 128
+LEAST, IMPOSSIBLE = math.log(NEGLIGIBLE), -1e4
+# A log likelihood is interpolated between so many nodes, if its error is at most this share of its spread.
+STENCIL, INTERPOLATED = 4, 0.003
 UNLISTED = 1e-4  # a table is complete if no world has more chance than this of an outcome that it lacks
 
 
-def countable(tables: Tables, option: int) -> bool:
-    """Whether a few outcomes, whose likelihoods are exact and quick, are nearly all that an option shows."""
-    kernel = tables.program.kernel(*tables.recipes[option])
-    if kernel.refusal or kernel.noisy or kernel.densities or tables.program.loops_in(*tables.recipes[option]):
-        return False
-    return tabulated_faithfully(tables, option) and len(tables.likelihood(option).kernel.outcomes) <= MAX_OUTCOMES
+class Lookup(Enum):
+    """How the likelihood of an option's outcome is found in a table."""
+
+    LISTED = "its few outcomes are nearly all that it shows"
+    SMOOTH = "it is a number, whose log likelihood can be interpolated"
+
+
+def lookup_of(tables: Tables, option: int) -> Lookup | None:
+    """None unless the likelihoods are quick, and exact to well within the noise of rollouts."""
+    program, recipe = tables.program, tables.recipes[option]
+    kernel = program.kernel(*recipe)
+    if kernel.refusal or kernel.noisy or program.loops_in(*recipe) or not tabulated_faithfully(tables, option):
+        return None
+    if len((table := tables.likelihood(option).kernel).outcomes) > MAX_OUTCOMES:
+        return None
+    if not kernel.densities and (table.widths is None or table.widths.max() <= 1):
+        return Lookup.LISTED
+    # With many unknowns, a few numbers leave all the weight on the true world.
+    if kernel.atoms or len(nodes := table.outcomes[:, 0]) < STENCIL or tables.unknowns > FEW_DIMENSIONS:
+        return None
+    between = (nodes[1:] + nodes[:-1]) / 2
+    between = nodes[0] + table.step * ((between - nodes[0]) / table.step).round() if table.step else between
+    worlds = tables.population.worlds.take(systematic(tables.population.weights, COMPANIONS, 0))
+    logs = program.log_likelihood(worlds, *recipe, torch.cat([nodes, between])[:, None]).clamp_min(IMPOSSIBLE)
+    (known, truth), (places, shares) = logs.split([len(nodes), len(between)]), _stencil(nodes, between)
+    masses = truth.exp() * nodes.diff()[:, None]
+    errors = embedding_bag(places, known, mode="sum", per_sample_weights=shares) - truth
+    centred = (own - (truth.softmax(1) * own).sum(1, keepdim=True) for own in (errors, truth))
+    error, signal = ((masses * own.square()).sum() for own in centred)
+    return Lookup.SMOOTH if error <= INTERPOLATED**2 * signal else None
+
+
+def _stencil(nodes: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """For `values [B]`, the places `[B, STENCIL]` of the nearest `nodes`, and Lagrange's weights for them."""
+    firsts = (torch.searchsorted(nodes, values.contiguous()) - STENCIL // 2).clamp_(0, len(nodes) - STENCIL)
+    places = firsts[:, None] + torch.arange(STENCIL, device=nodes.device)
+    near = nodes[places]
+    ratios = (values[:, None] - near)[:, None] / (near[..., None] - near[:, None])
+    ratios.diagonal(dim1=1, dim2=2).fill_(1)
+    return places, ratios.prod(-1)
+
+
+def relative(logs: Tensor) -> Tensor:
+    """Likelihoods `[B, K]` from their logs, which it overwrites. The highest in a row is 1, unless all are 0."""
+    return torch.threshold_(logs.sub_(logs.amax(1, keepdim=True).clamp_min_(-1e30)), LEAST, -torch.inf).exp_()
 
 
 def weighed(chances: Tensor, likelihoods: Tensor, true: Tensor) -> Tensor:
@@ -42,12 +88,12 @@ def weighed(chances: Tensor, likelihoods: Tensor, true: Tensor) -> Tensor:
 
 
 class _Table(NamedTuple):
-    """`outcomes [Y, W]`, their sorted `keys` and where each of those came from, and their `chances [Y, S, K]`."""
+    """`outcomes [Y, W]`, their sorted `keys` and where each of those came from, and their `logs [Y, S, K]`."""
 
     outcomes: Tensor
     keys: Tensor
     order: Tensor
-    chances: Tensor
+    logs: Tensor
     complete: bool
 
 
@@ -55,7 +101,7 @@ class _Table(NamedTuple):
 class Companions:
     """S sets of K `worlds [S, K]`, which are rows of `thetas`, with their importance `weights [S, K]`.
 
-    `wholes [S, D]` are the mean utilities in the island that each set stands for.
+    `wholes [S, D + 1]` are the `means` of the whole island that each set stands for.
     """
 
     tables: Tables
@@ -63,21 +109,33 @@ class Companions:
     worlds: Tensor
     weights: Tensor
     wholes: Tensor
+    lookup: Callable[[int], Lookup | None]
     _tables: dict[int, _Table | None] = field(default_factory=dict)
     _stakes: dict[int, Tensor] = field(default_factory=dict)
 
     def likelihoods(self, sets: Tensor, options: Tensor, outcomes: Tensor) -> Tensor:
         """`[B, K]` in those `sets [B]`, of the `outcomes` of `options`; all zero where they aren't at hand."""
-        likelihoods = self.tables.weights.new_zeros(len(sets), self.worlds.shape[1])
-        for option, rows in by_option(options) if self.worlds.shape[1] > 1 else ():
-            if not (width := self.tables.layout(option).width):
-                likelihoods[rows] = 1
-            elif table := self._table(option):
-                keys = row_keys(outcomes[rows, :width])
-                places = torch.searchsorted(table.keys, keys).clamp_max(len(table.keys) - 1)
-                found = table.chances.flatten(0, 1).index_select(0, table.order[places] * len(self.worlds) + sets[rows])
-                likelihoods[rows] = found.mul_((table.keys[places] == keys)[:, None])
-        return likelihoods
+        logs = self.tables.weights.new_empty(len(sets), self.worlds.shape[1])
+        for option, rows in by_option(options):
+            logs[rows] = self.logs(option, sets[rows], outcomes[rows])
+        return relative(logs)
+
+    def logs(self, option: int, sets: Tensor, outcomes: Tensor) -> Tensor:
+        """The logs of one option's `likelihoods`, up to a term for each row."""
+        width, count = self.tables.layout(option).width, self.worlds.shape[1]
+        if count == 1 or not width or not (table := self._table(option)):
+            return self.tables.weights.new_full((len(sets), count), -torch.inf if width else 0.0)
+        if self.lookup(option) is Lookup.SMOOTH:
+            nodes, values = table.outcomes[:, 0], outcomes[:, 0]
+            (places, shares), known = _stencil(nodes, values), (nodes[0] <= values) & (values <= nodes[-1])
+            rows, shares = places * len(self.worlds) + sets[:, None], shares.to(table.logs.dtype)
+            found = embedding_bag(rows, table.logs.flatten(0, 1), mode="sum", per_sample_weights=shares)
+        else:
+            keys = row_keys(outcomes[:, :width])
+            places = torch.searchsorted(table.keys, keys).clamp_max(len(table.keys) - 1)
+            found = table.logs.flatten(0, 1).index_select(0, table.order[places] * len(self.worlds) + sets)
+            known = table.keys[places] == keys
+        return found if known.all() else found.masked_fill_(~known[:, None], -torch.inf)
 
     def means(self, chances: Tensor, sets: Tensor, utilities: Tensor) -> Tensor:
         """`[B, D + 1]`, the weighted means of `utilities [N, D]`, up to a term for each world; and last that of 1."""
@@ -92,18 +150,20 @@ class Companions:
         """`[B, W]` outcomes in the true worlds, with no call to the kernel, if its table has all that it shows."""
         if self.worlds.shape[1] == 1 or not (table := self._table(option)) or not table.complete:
             return None
-        return table.outcomes[quantile_index(table.chances[:, sets, true].T.double(), uniforms)]
+        return table.outcomes[quantile_index(table.logs[:, sets, true].T.double().exp(), uniforms)]
 
     def _table(self, option: int) -> _Table | None:
-        if option not in self._tables and (len(self._tables) >= MAX_TABLES or not countable(self.tables, option)):
+        if option not in self._tables and (len(self._tables) >= MAX_TABLES or not self.lookup(option)):
             self._tables[option] = None
         if option not in self._tables:
             outcomes, (worlds, places) = self.tables.likelihood(option).kernel.outcomes, self._distinct
             logs = self.tables.program.log_likelihood(worlds, *self.tables.recipes[option], outcomes)
-            chances = logs.contiguous().exp_()
-            complete = bool(((chances.sum(0) - 1).abs() < UNLISTED).all())
-            chances = torch.threshold_(chances.to(self.tables.weights.dtype), NEGLIGIBLE, 0)[:, places]
-            self._tables[option] = _Table(outcomes, *row_keys(outcomes).sort(), chances, complete)
+            if self.lookup(option) is Lookup.SMOOTH:  # float32 must keep a weak step's small differences
+                logs, complete = (logs - logs.amax(1, keepdim=True)).clamp_min_(IMPOSSIBLE), False
+            else:
+                complete = bool(((logs.exp().sum(0) - 1).abs() < UNLISTED).all())
+            logs = logs.to(self.tables.weights.dtype).contiguous()[:, places]
+            self._tables[option] = _Table(outcomes, *row_keys(outcomes).sort(), logs, complete)
         return self._tables[option]
 
     @cached_property

@@ -103,7 +103,8 @@ class Contest:
             self.effort.share(0.25),
         )
         rows = (hunch.doubtful & may_have_macros(state)).nonzero()[:, 0].tolist()
-        found, order = {row: self._macros(row, order[row], clock) for row in rows}, order[:, :count]
+        rated = hunch.rates.argsort(dim=-1, descending=True, stable=True)  # a fixed plan runs twins too
+        found, order = {row: self._macros(row, rated[row], clock) for row in rows}, order[:, :count]
         longest = max((len(macro) for macros in found.values() for macro in macros), default=1)
         table = own.new_full((len(state), count + 1 + max(map(len, found.values()), default=0), longest), NO_STEP)
         table[:, :1, 0] = labels.gather(1, own)

@@ -72,6 +72,10 @@ class LinearModel:
             self._stakes = self.latents.T @ (self.weights[:, None] * self._leads()[0])
         return self._stakes
 
+    def signal(self, option: int) -> Signal:
+        self.readings([option])
+        return self.signals[option]
+
     def readings(self, options: Sequence[int]) -> Readings:
         """Those of `options`, stacked and padded. Meeting a new one may add latents."""
         for option in options:

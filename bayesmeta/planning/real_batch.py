@@ -13,13 +13,15 @@ from ..inference.batched.weighted import by_each
 from ..inference.scoring_rules import Quadratic
 from ..inference.utility_table import report_score
 from .companions import weighed
+from .outcomes import MAX_REPEATS_DRAWN
 from .rollout_batch import RolloutBatch
-from .simulator import MAX_REPEATS_DRAWN
 
 # A block of repeats is at most this share of what is known of it, of the steps so far, and of those left.
 GRAIN = 0.2
-# A decision that is behind by this share of the value of perfect information is taken to win 1/e times as often.
-HEDGE = 0.3
+# Nor does one cost over this share of the value of perfect information, until the steps have been very many.
+LATE = 0.015
+# A decision that is behind by such a share of the value of perfect information is taken to win 1/e times as often.
+HEDGES = (0.15, 0.6)
 
 
 class RealBatch(RolloutBatch):
@@ -28,6 +30,8 @@ class RealBatch(RolloutBatch):
     Each has a true world, in which the user's own kernels give its outcomes and the true utility scores its
     decision. So however crude the agent's belief, the score is that of a plan which can be played.
     """
+
+    CONTROLS = len(HEDGES) + 2
 
     @property
     def rounds(self) -> float:
@@ -53,10 +57,10 @@ class RealBatch(RolloutBatch):
         self.taken, self.held = torch.zeros_like(self.gains[:, 0]), _decisions(origins)[rows]
         self.means = self.companions.means(self.chances, self.sets, simulator.utilities)
         if isinstance(origins.beliefs.scoring_rule, Quadratic):  # most of a gain is how far off the first estimate was
-            news = self.means[:, -1:] * simulator.utilities[self.worlds] - self.companions.wholes[self.sets]
-            self.control_variate += Quadratic.score(self.held, news)[:, None]
+            news = self.means[:, -1:] * simulator.utilities[self.worlds] - self.companions.wholes[self.sets, :-1]
+            self.controls[..., 0] += Quadratic.score(self.held, news)[:, None]
         else:
-            self._hedge(ids, origins.means[rows], self.means[:, :-1] - self.companions.wholes[self.sets], origins)
+            self._hedge(ids, origins.means[rows], self.means - self.companions.wholes[self.sets], origins)
         state = self.estimator.agent.begun(simulator, origins, rows, groups)
         for slot in self.estimator.pending:
             if self.effort.expired:
@@ -64,7 +68,7 @@ class RealBatch(RolloutBatch):
                 break
             if (slots := still_offered(state, slot)) is not None:
                 state = replace(self._stepped(state, slots)[0], budget=state.budget)
-            self.control_variate.zero_()
+            self.controls.zero_()
         self.steps += len(state) * len(self.estimator.pending) // 2  # with nothing to choose, they are quicker
         return state
 
@@ -73,9 +77,10 @@ class RealBatch(RolloutBatch):
         options, labels, costs = (state.at(getattr(state.actions, f), slots) for f in ("options", "labels", "costs"))
         runs, repeats = self.random.count(ids, labels), self._repeats(state, options, costs)
         if isinstance(beliefs, Repeating) and repeats.max() > 1:
-            readings = self.outcomes.readings(options, self.places[ids], runs, repeats)
+            places, sets = self.places[ids], self.sets[ids]
+            readings, likelihoods = self.outcomes.blocks(options, places, runs, repeats, self.companions, sets)
             self.random.runs[ids, labels] += ((repeats - 1) * (repeats <= MAX_REPEATS_DRAWN)).int()
-            costs, likelihoods = costs * repeats, costs.new_zeros(len(state), 1)
+            costs = costs * repeats
             after = replace(
                 state, beliefs=beliefs.after(options, readings, repeats), budget=(state.budget - costs).clamp_min(0)
             )
@@ -100,11 +105,15 @@ class RealBatch(RolloutBatch):
         return shaped.advanced(slots, beliefs.reweighted(seen.to(beliefs.weights.dtype)), shown), likelihoods
 
     def _hedge(self, ids: Tensor, forecasts: Tensor, news: Tensor, state: State) -> None:
-        """`news [B, D]` of the utilities has mean zero, and foretells much of what later steps will gain."""
+        """The `news [B, D + 1]` of `Companions.means` has mean zero, and foretells much of what later steps gain.
+
+        They may end in a decision that is now close behind, or in the best one; and all is scaled by the weight.
+        """
         if state.fixed_decisions and self.chances.shape[1] > 1:
-            wins = (forecasts / (HEDGE * self.simulator.regret + 1e-100)).softmax(-1)
-            foretold = torch.linalg.vecdot(wins, news - news.gather(1, self.held[ids]))
-            self.control_variate.index_add_(0, ids, foretold[:, None] * self.counted[ids])
+            held, scale = news.gather(1, self.held[ids]), self.simulator.regret + 1e-100
+            wins = (forecasts[:, None] / (scale * news.new_tensor(HEDGES)[:, None])).softmax(-1)
+            foretold = torch.linalg.vecdot(wins, (news[:, :-1] - held)[:, None])
+            self._control(ids, torch.cat([foretold, -held, scale * news[:, -1:]], 1))
 
     def _shown(self, option: int, ids: Tensor, runs: Tensor, uniforms: Tensor) -> Tensor:
         drawn = self.companions.drawn(option, self.sets[ids], self.true[ids], uniforms)
@@ -133,7 +142,7 @@ class RealBatch(RolloutBatch):
         if means.shape != before.shape:  # there are new decisions
             self.means = self.companions.means(self.chances, self.sets, self.simulator.utilities)
         else:
-            self._hedge(ids, state.means, (means - before)[:, :-1], state)
+            self._hedge(ids, state.means, means - before, state)
         self.means[ids], self.held[ids] = means, decisions
         return (means.gather(1, decisions) - means.gather(1, held))[:, 0] - charges
 
@@ -147,7 +156,13 @@ class RealBatch(RolloutBatch):
         if not (isinstance(state.beliefs, Repeating) and repeatable and self.step and most.max() >= 2):
             return torch.ones_like(options)
         longest = MAX_REPEATS_DRAWN if self.simulator.fresh else 2**40 // len(self.taken) // len(state.mdp.labels)
-        return (most if settled else most.minimum(GRAIN * state.beliefs.worth(options))).clamp(1, longest).long()
+        if not settled or isinstance(state.beliefs, Tabulated):  # a quasi-likelihood suits only weak steps
+            most = most.minimum(GRAIN * state.beliefs.worth(options))
+        if self.price:  # a stop comes half a block late
+            most = most.minimum(
+                (LATE * self.simulator.regret / (self.price * costs)).maximum(self.taken[state.ids] / 32)
+            )
+        return most.clamp(1, longest).long()
 
 
 def still_offered(state: State, slot: int) -> Tensor | None:

@@ -65,6 +65,8 @@ class RolloutBatch:
     martingale, and the first has far less noise.
     """
 
+    CONTROLS = 1
+
     def __init__(
         self, estimator: Continuation, macros: Tensor, random: CommonRandomNumbers, effort: Effort, stops: Stops
     ) -> None:
@@ -72,7 +74,8 @@ class RolloutBatch:
         self.certify, self.price = estimator.objective.needs_proof, estimator.objective.price
         rules = len(stops.cost_weights or stops.lengths or [None])
         self.counted = macros.new_ones(len(macros), rules, dtype=torch.float64)  # whether each rule has gone on
-        self.gains, self.control_variate = torch.zeros_like(self.counted), torch.zeros_like(self.counted)
+        self.gains, self.lengths = torch.zeros_like(self.counted), torch.zeros_like(self.counted[0])
+        self.controls = self.gains.new_zeros(*self.gains.shape, self.CONTROLS)  # variates, whose means are zero
         self.stages = torch.zeros_like(random.streams)
         self.step, self.steps, self.complete = 0, 0, True
 
@@ -117,7 +120,7 @@ class RolloutBatch:
         self.gains.index_add_(0, state.ids, gains[:, None] * self.counted[state.ids])
         if grid := self.estimator.grid:
             self.stages[state.ids] = grid.after(self.stages[state.ids], state.at(state.actions.labels, slots))
-        self.steps += len(state)
+        self.steps, self.lengths = self.steps + len(state), self.lengths + self.counted[state.ids].sum(0)
         return [after]
 
     def _stepped(self, state: State, slots: Tensor) -> tuple[State, Tensor]:
@@ -141,11 +144,15 @@ class RolloutBatch:
         if summed and state.fixed_decisions:
             expected = state.myopic(slots[:, None])
             surprise = (after.best() - state.best())[:, None] - expected
-            self.control_variate.index_add_(0, state.ids, surprise * self.counted[state.ids])
+            self._control(state.ids, surprise)
             return after, expected[:, 0] - charges
         if not state.fixed_decisions or state.beliefs.scoring_rule:
             return after, after.best() - state.best() - charges
         return after, after.best() - after.means.gather(1, state.leaders[:, None])[:, 0] - charges
+
+    def _control(self, ids: Tensor, news: Tensor) -> None:
+        """Add `news [B, CONTROLS]` to the control variates of the rules that have gone on."""
+        self.controls.index_add_(0, ids, news[:, None] * self.counted[ids, :, None])
 
     def settle(self, state: State) -> None:
         if self.certify:

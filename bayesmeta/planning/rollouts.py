@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..episodes import HALT, CommonRandomNumbers, play
+from ..episodes import HALT, MAX_STEPS, CommonRandomNumbers, play
 from ..inference.batched.base import Work
 from ..inference.batched.likelihoods import Tabulated
 from ..inference.batched.state import State
@@ -36,6 +36,7 @@ class Scores(NamedTuple):
 
     gains: Tensor
     steps: float  # the mean length of a rollout
+    lengths: list[float]  # the same under each stopping rule
     work: float  # the numbers touched
     complete: bool  # False if the deadline stopped some early
 
@@ -88,19 +89,19 @@ class RolloutEstimator(Continuation):
         )
         rollouts = torch.arange(len(origins) * GROUPS * size, device=origins.ids.device)
         gains, controls, steps, batches, complete = [], [], 0, 0.0, True
+        lengths = origins.budget.new_zeros(1)
         for piece in rollouts.split(at_once):
             draws, rows = piece // len(origins), piece % len(origins)  # so a deadline cuts all rows alike
             random = CommonRandomNumbers(draws // size, seed, draws % size, size)
             batch = kind(estimator, macros[rows], random, effort, stops)
             play(batch.begin(origins, rows), self.objective, batch.choose, batch, math.inf)
             gains.append(batch.gains)
-            controls.append(batch.control_variate)
+            controls.append(batch.controls)
+            lengths = lengths + batch.lengths / len(rollouts)
             steps, batches, complete = steps + batch.steps, batches + batch.rounds, complete and batch.complete
-        plain, control = (
-            torch.cat(own).view(GROUPS, size, len(origins), -1).movedim(2, 0) for own in (gains, controls)
-        )
-        work = steps * self.work(origins).step + batches * BATCH_OVERHEAD
-        return Scores(_controlled(plain, control, kind is RealBatch).mean(2).mT, steps / len(rollouts), work, complete)
+        plain, control = (torch.cat(own).unflatten(0, (GROUPS, size, -1)).movedim(2, 0) for own in (gains, controls))
+        work, means = steps * self.work(origins).step + batches * BATCH_OVERHEAD, _controlled(plain, control).mean(2).mT
+        return Scores(means, steps / len(rollouts), lengths.tolist(), work, complete)
 
     def misses(self, origin: State, plan: Tensor, size: int, seed: int, effort: Effort) -> Tensor:
         """`[GROUPS]`, on particles, the agent's squared errors in the utilities after a fixed `plan [L]`."""
@@ -109,6 +110,7 @@ class RolloutEstimator(Continuation):
         batch = RealBatch(replace(self, horizon=0), plan.expand(len(draws), -1), random, effort, OWN_STOP)
         start = batch.begin(origin, 0 * draws)
         forecasts = start.means.clone()
+        batch.taken, batch.price = batch.taken + MAX_STEPS, 0.0  # so that weak steps come in blocks from the first
 
         def choose(state: State) -> Tensor:
             forecasts[state.ids] = state.means
@@ -138,15 +140,19 @@ class RolloutEstimator(Continuation):
         return plan
 
 
-def _controlled(gains: Tensor, control_variate: Tensor, real: bool) -> Tensor:
-    """`gains [B, GROUPS, size, T]` less their regression on `control_variate`, whose mean is zero.
+def _controlled(gains: Tensor, controls: Tensor) -> Tensor:
+    """`gains [B, GROUPS, size, T]` less their regression on the `controls [..., J]`, whose means are zero.
 
-    Each group's coefficient comes from the other groups, so that it adds no bias. Stratified draws already
-    cancel what is smooth in the first outcomes, so expected gains use the regression only where it does reduce the
-    error. The `real` gains in true worlds always do, and rise with their control variate.
+    Each group's coefficients come from the other groups, so that they add no bias. Stratified draws already cancel
+    what is smooth in the first outcomes, so a single control is used only where it does reduce the error.
     """
-    centred = (gains - gains.mean((1, 2), keepdim=True)).nan_to_num(0, 0, 0)
-    products, squares = ((control_variate * other).sum(2, keepdim=True) for other in (centred, control_variate))
-    slopes = (products.sum(1, keepdim=True) - products) / (squares.sum(1, keepdim=True) - squares + 1e-300)
-    adjusted = gains - slopes.clamp(-1, 2 * real) * control_variate
-    return adjusted if real or adjusted.mean(2).var(1).sum() < 0.8 * gains.mean(2).var(1).sum() else gains
+    centred, count = (gains - gains.mean((1, 2), keepdim=True)).nan_to_num(0, 0, 0), controls.shape[-1]
+    own = torch.einsum("bgstj,bgstk->bgtjk", controls, torch.cat([controls, centred[..., None]], -1))
+    squares, products = (own.sum(1, keepdim=True) - own).split([count, 1], -1)
+    if count == 1:
+        adjusted = gains - (products / (squares + 1e-300))[:, :, None, :, 0, 0].clamp(-1, 0) * controls[..., 0]
+        return adjusted if adjusted.mean(2).var(1).sum() < 0.8 * gains.mean(2).var(1).sum() else gains
+    sizes = squares.diagonal(dim1=-2, dim2=-1)
+    ridge = count / (GROUPS * gains.shape[2]) * sizes + 1e-6 * sizes.amax(-1, keepdim=True) + 1e-300
+    slopes = torch.linalg.solve(squares + ridge.diag_embed(), products)[..., 0]
+    return gains - torch.linalg.vecdot(slopes[:, :, None], controls)

@@ -8,7 +8,6 @@ from functools import cache, cached_property, lru_cache
 import torch
 from torch import Tensor
 
-from ..conjugate.knowledge_gradient import excess
 from ..core.actions import STOP
 from ..core.estimates import Values
 from ..core.history import Label
@@ -25,13 +24,14 @@ from ..inference.population import Population
 from .contest import CONTENDERS, Hunch
 from .effort import Effort
 from .fantasies import DRAWN, ROLLED, Fantasies
+from .horizon import is_long
 from .macro_actions import may_have_macros
 from .one_offs import never_recur
 from .plan import Appraisal, Plan
 from .race import GROUPS
 from .rollouts import RolloutEstimator, on_particles
 from .signals import tabulated_faithfully
-from .simulator import FEW, Simulator, tell_together
+from .simulator import AGENT_PARTICLES, FEW, Simulator, tell_together
 from .tuning import tuned
 from .twins import twins
 from .valuation import Valuation
@@ -44,13 +44,11 @@ TRIFLE = 0.02
 MISJUDGED = 1.3
 MAX_DOUBTS = 16  # unless the choice is to stop
 # The most true worlds that are drawn, and the most numbers in them.
-MAX_WORLDS, MAX_WORLD_NUMBERS = 2**17, 2**21
+MAX_WORLDS, MAX_WORLD_NUMBERS = 2**18, 2**21
 # Past so many listed worlds, rollouts of a problem with few decisions run on draws of them.
 MAX_LISTED, MAX_LISTED_BLIND = 2**16, 2**10
 # Under a deadline, drawing them may take this share of the time.
 DRAWING = 0.4
-# A horizon is long if a computation is worth this many repeats, and this many for each that is on offer.
-LONG, LONG_FOR_EACH = 500, 30
 
 
 def plan_by_sampling(fantasies: Fantasies, objective: Objective, effort: Effort, seed: int) -> Plan:
@@ -58,18 +56,24 @@ def plan_by_sampling(fantasies: Fantasies, objective: Objective, effort: Effort,
     root, belief = fantasies.states.repeated(fantasies.weights.argmax()[None]), fantasies.belief
     fresh: dict[Tables, Population | None] = {}
     simulator = lru_cache(4)(lambda tables: Simulator(tables, fresh.get(tables)))
-    long = belief is not None and _is_long(root, objective)
+    long = belief is not None and is_long(root, objective)
     listed = isinstance(root.beliefs, Tabulated) and root.beliefs.exact
     one_offs = belief is not None and not (listed or objective.needs_proof) and never_recur(belief, seed)
-    if belief is not None and listed and (drawn := _instead_of_listed(root, belief, objective, seed)):
+    if belief is not None and listed and long:
+        root = _root_on(
+            _islands_of(required(root.beliefs, Tabulated).tables.population, MAX_WORLDS // 8, seed),
+            belief,
+            objective,
+            seed,
+        )
+        fantasies = replace(fantasies, states=root)
+    elif belief is not None and listed and (drawn := _instead_of_listed(root, belief, objective, seed)):
         root, fresh[required(drawn[0].beliefs, Tabulated).tables] = drawn
         fantasies = replace(fantasies, states=root)
     elif belief is not None and (long or one_offs):
         # Blocks are drawn from tables, so the true worlds must be the particles. One-offs have time for few.
         size = max(4_096, long * _wanted_worlds(belief, root, effort, seed) // root.open.shape[1])
-        population = lambda: belief.sampling(seed).sampler.population(size, derive(seed, "worlds"))
-        particles = WeightedBeliefs.of(Origin(belief.program, belief.posterior, belief.history, population, seed))
-        root = State.root(belief.program, particles, belief.history, objective.budget)
+        root = _root_on(belief.sampling(seed).sampler.population(size, derive(seed, "worlds")), belief, objective, seed)
         root.mdp.one_offs, fantasies = one_offs, replace(fantasies, states=root)
     elif belief is not None and isinstance(root.beliefs, Tabulated) and not root.beliefs.exact:
         tables, size = root.beliefs.tables, _wanted_worlds(belief, root, effort, seed)
@@ -95,14 +99,23 @@ def _instead_of_listed(root: State, belief: Belief, objective: Objective, seed: 
         return None
     if len(listed.worlds) <= MAX_LISTED and (len(listed.worlds) <= MAX_LISTED_BLIND or not tell_together(root)):
         return None
+    return _root_on(_islands_of(listed, 4_096, seed), belief, objective, seed), _islands_of(listed, MAX_WORLDS, seed)
 
-    def drawn(size: int) -> Population:
-        rows = torch.multinomial(listed.weights, size, True, generator=generator(derive(seed, size), root.ids.device))
-        return equally_weighted(listed.worlds.take(rows), root.ids.device)
 
-    beliefs = WeightedBeliefs.of(Origin(belief.program, belief.posterior, belief.history, lambda: drawn(4_096), seed))
+def _islands_of(listed: Population, size: int, seed: int) -> Population:
+    """At most `size` particles for listed worlds: all of them in each island, if they are few enough for an agent."""
+    device, count = listed.weights.device, len(listed.worlds)
+    if GROUPS * count < 2 * AGENT_PARTICLES:
+        rows = torch.arange(count, device=device).repeat(GROUPS)
+        return Population(listed.worlds.take(rows), listed.weights[rows] / GROUPS, GROUPS)
+    rows = torch.multinomial(listed.weights, size, True, generator=generator(derive(seed, size), device))
+    return equally_weighted(listed.worlds.take(rows), device)
+
+
+def _root_on(particles: Population, belief: Belief, objective: Objective, seed: int) -> State:
+    beliefs = WeightedBeliefs.of(Origin(belief.program, belief.posterior, belief.history, lambda: particles, seed))
     beliefs.tables.listed = lambda: None  # a grid's tables are for its own worlds
-    return State.root(belief.program, beliefs, belief.history, objective.budget), drawn(MAX_WORLDS)
+    return State.root(belief.program, beliefs, belief.history, objective.budget)
 
 
 def _wanted_worlds(belief: Belief, root: State, effort: Effort, seed: int) -> int:
@@ -117,23 +130,6 @@ def _wanted_worlds(belief: Belief, root: State, effort: Effort, seed: int) -> in
         affordable = min(2.5 * affordable, DRAWING * left * trial / max(left - effort.left, 1e-9))
     most = min(share * MAX_WORLDS, 4 * MAX_WORLDS, share * MAX_WORLD_NUMBERS / max(prior.breadth, root.means.shape[1]))
     return int(min(most, affordable, 16 * (effort.rollouts or most)))
-
-
-def _is_long(root: State, objective: Objective) -> bool:
-    """Whether steps are so many and so weak that they must be taken in blocks."""
-    least, costs = max(LONG, LONG_FOR_EACH * root.open.shape[1]), root.actions.costs[0]
-    repeatable = root.mdp.static and root.done is None and not (root.beliefs.scoring_rule or objective.needs_proof)
-    listed = isinstance(root.beliefs, Tabulated) and root.beliefs.exact
-    if listed or not repeatable or objective.budget < least * root.mdp.cheapest:
-        return False
-    if not objective.price:  # no rollout runs far past the mean length, so closed forms last longer
-        return objective.budget >= (1 + root.beliefs.exact) * least * root.mdp.cheapest
-    gaps, sds, worth = (own[0] for own in root.normal_approximation())
-    repeats = (2.0 ** torch.arange(40).to(costs)[:, None]).minimum(objective.budget / costs).clamp_min(1)
-    gains = excess(gaps, sds * (repeats / (repeats + worth)).sqrt()[..., None]).sum(-1)
-    # At a lower price, as a plan that can stop early goes further than a fixed one.
-    best = (gains - objective.price * costs * repeats / 4).nan_to_num(-torch.inf).flatten().max(0)
-    return bool(best.values > 0 and repeats.flatten()[best.indices] >= least)
 
 
 @dataclass(frozen=True, repr=False, eq=False)

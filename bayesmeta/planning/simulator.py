@@ -1,7 +1,6 @@
 """Real worlds for rollouts on particles: true worlds, their real outcomes, and agents that know neither."""
 
 import math
-from collections import Counter
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache, partial
 
@@ -9,31 +8,30 @@ import torch
 from torch import Tensor
 
 from ..core.losses import TargetLoss
-from ..core.seeds import derive, generator
 from ..inference.batched.base import required
 from ..inference.batched.likelihoods import Tables, Tabulated
 from ..inference.batched.mdp import PYRO_RUN
 from ..inference.batched.state import State
-from ..inference.batched.weighted import WeightedBeliefs, by_option
+from ..inference.batched.weighted import WeightedBeliefs
 from ..inference.population import Population
+from ..inference.tables import systematic
 from ..inference.utility_table import UtilityTable
 from ..program.worlds import Worlds
-from .companions import COMPANION_NUMBERS, COMPANIONS, MAX_TABLES, Companions, countable
+from .companions import COMPANION_NUMBERS, COMPANIONS, MAX_TABLES, Companions, Lookup, lookup_of
 from .linear_gaussian import LinearGaussian, LinearModel
 from .one_offs import OneOffs
+from .outcomes import Outcomes
+from .quasi import QuasiWeighted, quasi_likelihood
 from .race import GROUPS
-from .signals import Signal, tabulated_faithfully
+from .signals import tabulated_faithfully
 
-AGENT_PARTICLES = 1_024
+AGENT_PARTICLES, FOR_EACH_UNKNOWN = 1_024, 256
 FEW = 64  # computations or decisions
 BLIND = 0.2  # a linear fit that has `missed` this share of the gain is no guide
-# A call to a kernel costs about as much as this many of its draws.
-DRAWS_PER_CALL = 8_192
 # What one element of an outcome counts as, in numbers touched; and how many kernels are looked at for that.
 DRAW, KERNELS_TRIED = 150, 16
 LIKELIHOOD = 15  # the same for its density in one world
-# A longer block of repeats is drawn as a whole.
-MAX_REPEATS_DRAWN = 8
+MAX_SMOOTH = 16  # computations, each of which needs a table of its likelihood in every true world
 
 
 class Simulator:
@@ -43,11 +41,12 @@ class Simulator:
         self.tables, self.fresh, self.population = tables, fresh is not None, fresh or tables.population
         self.model = LinearModel(tables)
         self.outcomes = lru_cache(4)(self._outcomes)  # kept, so that rival policies see the same ones
-        self.thetas, self._countable = Worlds({}, self.population.worlds.theta, 0), cache(partial(countable, tables))
+        self.thetas, self._lookup = Worlds({}, self.population.worlds.theta, 0), cache(partial(lookup_of, tables))
+        self._quasi = cache(lambda option: quasi_likelihood(self.model.signal(option), self._thinned[1]))
         self._last: Companions | None = None
         self._agent: tuple[object, LinearGaussian | None] = None, None  # the last, as most rollouts start alike
         self._outcome_work: float | None = None
-        self._ranking = lru_cache(4)(self._ranked)
+        self._ranking = lru_cache(4)(lambda leader, columns: _ranked(self.utilities[:, :columns], leader))
         self._utilities = self.population.weights.new_zeros(len(self.population.worlds), 0)
 
     @property
@@ -107,28 +106,42 @@ class Simulator:
         return self.model.ensemble.missed if self.model.ensemble else 0.0
 
     @cached_property
-    def _thinned(self) -> tuple[Tables, int]:
+    def _thinned(self) -> tuple[Tables, Tensor, Tensor]:
+        """The agent's tables, their particles' rows, and what to multiply those rows' weights by.
+
+        Each island's are spread evenly by how far the leader is beaten, with more where it is.
+        """
         tables, problem, particles = self.tables, self.tables.program.problem, self.tables.population
-        stride = len(particles.worlds) // AGENT_PARTICLES
-        if stride < 2 or callable(problem.decisions) or isinstance(problem.loss, TargetLoss):
-            return tables, 1  # the columns would differ on other particles
-        stride = next(n for n in range(stride, 0, -1) if len(particles.worlds) % (n * GROUPS) == 0)
-        rows = torch.arange(0, len(particles.worlds), stride, device=particles.weights.device)
-        fewer = Population(particles.worlds.take(rows), particles.weights[rows] / particles.weights[rows].sum(), GROUPS)
+        count, size = len(particles.worlds), min(AGENT_PARTICLES, FOR_EACH_UNKNOWN * max(1, tables.unknowns))
+        # With the last two the columns would differ on other particles.
+        if count < 2 * size or callable(problem.decisions) or isinstance(problem.loss, TargetLoss):
+            return tables, torch.arange(count, device=tables.weights.device), torch.ones_like(tables.weights)
+        table = tables.stakes.table
+        leads, order = _ranked(table, int((particles.weights @ table).argmax()))
+        attention = _attention(leads, particles.weights)
+        masses = (particles.weights * attention).view(GROUPS, -1).gather(1, order)
+        picks = order.gather(1, systematic(masses, size // GROUPS, tables.seed))
+        rows = (picks + torch.arange(GROUPS, device=picks.device)[:, None] * order.shape[1]).flatten()
+        weights = masses.sum(1).repeat_interleave(picks.shape[1]) / attention[rows]
+        fewer = Population(particles.worlds.take(rows), weights / weights.sum(), GROUPS)
         thinned = Tables(tables.program, fewer, tables.recipes[0][1], tables.seed)
         thinned.recipes = tables.recipes
-        return thinned, stride
+        return thinned, rows, (fewer.weights / particles.weights[rows].clamp_min(1e-30)).to(tables.weights.dtype)
 
-    def weighted(self, state: State, groups: Tensor | None = None) -> State:
+    def weighted(self, state: State, picks: Tensor | None = None, groups: Tensor | None = None) -> State:
         """The states of an agent that keeps weights on a few particles.
 
-        With `groups [B]` each row goes without that island, which its true world is in or descends from.
+        Each of the rows at `picks [B]` goes without its island of `groups [B]`, where its true world comes from.
         """
-        tables, stride = self._thinned
-        weights = required(state.beliefs, Tabulated).weights[:, ::stride].clamp_min(1e-15)
-        if groups is not None:
-            weights.view(len(state), GROUPS, -1)[torch.arange(len(state)), groups] = 0
-        return replace(state, beliefs=WeightedBeliefs(tables, weights / weights.sum(-1, keepdim=True), 0 * state.ids))
+        tables, rows, factors = self._thinned
+        weights = (required(state.beliefs, Tabulated).weights[:, rows] * factors).clamp_min(1e-15)
+        state = replace(state, beliefs=WeightedBeliefs(tables, weights, 0 * state.ids))
+        if picks is not None:
+            state, weights = state.repeated(picks), weights[picks]
+            weights.view(len(state), GROUPS, -1)[state.ids, groups] = 0
+        own = tables, weights / weights.sum(-1, keepdim=True), 0 * state.ids
+        blind = tables.scoring_rule or state.mdp.problem.certificate or not state.fixed_decisions
+        return replace(state, beliefs=WeightedBeliefs(*own) if blind else QuasiWeighted(*own, self._quasi))
 
     def truths(
         self, origins: State, rows: Tensor, groups: Tensor, uniforms: Tensor
@@ -143,8 +156,7 @@ class Simulator:
             firsts, places = _distinct(weights)
             weights, places = weights[firsts].double(), places[rows]
         leads, order = self._ranking(int(origins.leaders[0]), self.utilities.shape[1])
-        regrets = leads.clamp_min(0) * (not self.tables.scoring_rule)
-        attention = regrets + (weights[0] @ regrets if regrets.any() else 1) + 1e-300
+        attention = _attention(leads * (not self.tables.scoring_rule), weights[0])
         masses = (weights * attention).unflatten(1, (GROUPS, -1)).take_along_dim(order[None], 2).flatten(0, 1).cumsum(1)
         totals, islands = masses[:, -1:], places * GROUPS + groups
         levels = masses / totals.clamp_min(1e-300) + torch.arange(len(masses), device=rows.device)[:, None]
@@ -156,11 +168,19 @@ class Simulator:
         spread = islands + (offsets + torch.arange(count, device=rows.device)) / count
         ranks = (torch.searchsorted(levels.flatten(), spread) - islands * order.shape[1]).clamp(0, order.shape[1] - 1)
         worlds = islands % GROUPS * order.shape[1] + order[islands % GROUPS, ranks]
-        wholes = GROUPS * torch.einsum(
-            "ogn,gnd->ogd", weights.unflatten(1, (GROUPS, -1)), self.utilities.unflatten(0, (GROUPS, -1))
-        ).flatten(0, 1)
+        stakes = self.utilities if self.tables.scoring_rule else self.utilities - self.utilities.amax(1, keepdim=True)
+        islanded = weights.unflatten(1, (GROUPS, -1)), stakes.unflatten(0, (GROUPS, -1))
+        wholes = GROUPS * torch.einsum("ogn,gnd->ogd", *islanded).flatten(0, 1)
+        masses = GROUPS * islanded[0].sum(-1).flatten()
         importance = GROUPS * totals[islands, 0] / attention[worlds]
-        found = Companions(self.tables, self.thetas, worlds, importance, wholes[islands[:, 0]])
+        found = Companions(
+            self.tables,
+            self.thetas,
+            worlds,
+            importance,
+            torch.cat([wholes, masses[:, None]], 1)[islands[:, 0]],
+            self._lookup,
+        )
         if self._last is None or not (self._last.worlds.equal(worlds) and self._last.weights.equal(found.weights)):
             self._last = found  # rival policies meet the same ones, and share their likelihoods
         return self._last, sets, (count * uniforms).long().clamp_max(count - 1)
@@ -168,7 +188,9 @@ class Simulator:
     def companions(self, state: State) -> int:
         """How many worlds score each rollout."""
         options = state.mdp.root_actions.options[0, :KERNELS_TRIED].tolist() if self.tables.recipes else []
-        helpful = not self.tables.scoring_rule and (state.mdp.one_offs or any(map(self._countable, options)))
+        wanted = (Lookup.LISTED, *[Lookup.SMOOTH] * (state.open.shape[1] <= MAX_SMOOTH))
+        helpful = state.mdp.one_offs or any(self._lookup(option) in wanted for option in options)
+        helpful &= not self.tables.scoring_rule
         helpful &= state.open.shape[1] <= MAX_TABLES
         most = min(COMPANIONS, COMPANION_NUMBERS // len(self.tables.columns))
         return 2 ** int(math.log2(max(1, most))) if helpful else 1
@@ -179,17 +201,8 @@ class Simulator:
         table = self.tables.stakes.table
         return float(-(self.tables.population.weights @ (table - table.amax(1, keepdim=True))).max())
 
-    def _ranked(self, leader: int, columns: int) -> tuple[Tensor, Tensor]:
-        """`[N]`, the best rival's lead over `leader` in each world; and each island's worlds by rival and lead."""
-        rivals = self.utilities[:, :columns].clone()
-        rivals[:, leader] = -torch.inf
-        tops, rival = rivals.max(1)
-        leads = tops - self.utilities[:, leader]
-        order = leads.view(GROUPS, -1).argsort(stable=True)
-        return leads, order.gather(1, rival.view(GROUPS, -1).gather(1, order).argsort(stable=True))
-
-    def _outcomes(self, worlds: tuple[int, ...], seed: int) -> "Outcomes":
-        return Outcomes(self, self.tables.weights.new_tensor(worlds, dtype=torch.long), seed)
+    def _outcomes(self, worlds: tuple[int, ...], seed: int) -> Outcomes:
+        return Outcomes(self.model, self.thetas, self.tables.weights.new_tensor(worlds, dtype=torch.long), seed)
 
 
 def tell_together(root: State) -> bool:
@@ -201,86 +214,20 @@ def tell_together(root: State) -> bool:
     return bool(weak) and Simulator(beliefs.tables).missed(root) > BLIND
 
 
-class Outcomes:
-    """What the user's kernels show in some true `worlds`. A run is simulated once, whichever rollouts ask for it."""
+def _ranked(utilities: Tensor, leader: int) -> tuple[Tensor, Tensor]:
+    """`[N]`, the best rival's lead over `leader` in each world; and each island's worlds by rival and lead."""
+    rivals = utilities.clone()
+    rivals[:, leader] = -torch.inf
+    tops, rival = rivals.max(1)
+    leads = tops - utilities[:, leader]
+    order = leads.view(GROUPS, -1).argsort(stable=True)
+    return leads, order.gather(1, rival.view(GROUPS, -1).gather(1, order).argsort(stable=True))
 
-    def __init__(self, simulator: Simulator, worlds: Tensor, seed: int) -> None:
-        self.simulator, self.worlds, self.seed, self.calls = simulator, worlds, seed, 0
-        self._thetas = simulator.thetas.take(worlds)
-        self._shown: dict[int, Tensor] = {}  # by option: `[runs, worlds, W]`, NaN until simulated
-        self._piecemeal: Counter[int] = Counter()
-        self._stream = generator(derive(seed, "blocks"), worlds.device)
 
-    def of(self, option: int, places: Tensor, runs: Tensor) -> Tensor:
-        """`[B, W]`, the outcomes of those `runs` of an option in the worlds at `places`."""
-        tables, count = self.simulator.tables, len(self.worlds)
-        (computation, history), program = tables.recipes[option], tables.program
-        if option not in self._shown:
-            width = program.layout(computation, history).width
-            self._shown[option] = self.worlds.new_zeros(0, count, width, dtype=torch.float64)
-        shown = self._shown[option]
-        if not shown.shape[2]:
-            return shown.new_zeros(len(places), 1)
-        if (needed := int(runs.max()) + 1) > len(shown):
-            more = max(needed - len(shown), len(shown), min(32, 16 * DRAWS_PER_CALL // (count * shown.shape[2]) + 1))
-            shown = self._shown[option] = torch.cat([shown, shown.new_full((more, *shown.shape[1:]), torch.nan)])
-        flat, wanted = shown.flatten(0, 1), runs * count + places
-        if len(missing := wanted[flat[wanted, 0].isnan()].unique()):
-            if not program.loops_in(computation, history):  # the runs that come next are nearly free
-                missing = self._with_later(option, missing, needed)
-            self.calls += 1
-            worlds = self._thetas.take(missing % count)
-            flat[missing] = program.simulate(worlds, computation, history, derive(self.seed, self.calls))
-        return flat[wanted]
-
-    def _with_later(self, option: int, missing: Tensor, needed: int) -> Tensor:
-        """More places to fill: every world's, once that costs no more than the calls since it was last done."""
-        shown, count = self._shown[option], len(self.worlds)
-        empty, free = shown[..., 0].flatten().isnan(), DRAWS_PER_CALL // shown.shape[2]
-        self._piecemeal[option] += 1
-        if (
-            len(holes := empty[: max(free, count * (needed + needed // 2))].nonzero()[:, 0])
-            <= free * self._piecemeal[option]
-        ):
-            self._piecemeal[option] = 0
-            return holes
-        ahead = torch.arange(max(1, free // 2 // len(missing)), device=missing.device)[: len(shown)]
-        missing = (missing + count * ahead[:, None]).flatten().unique()
-        missing = missing[missing < len(empty)]
-        return missing[empty[missing]]
-
-    def readings(self, options: Tensor, places: Tensor, runs: Tensor, repeats: Tensor) -> Tensor:
-        """`[B, R]`, the mean readings of blocks of `repeats` runs that begin at `runs`."""
-        signals = self.simulator.model.signals
-        width = max(len(signals[option].noise) for option in options.unique().tolist())
-        means = options.new_zeros(len(options), width, dtype=torch.float64)
-        for option, rows in by_option(options):
-            signal, long = signals[option], repeats[rows] > MAX_REPEATS_DRAWN
-            own = means[:, : len(signal.noise)]
-            if long.any():
-                own[rows[long]] = self._block(
-                    signal, self.worlds[places[rows[long]]], repeats[rows[long], None].double()
-                )
-            if len(rows := rows[~long]):
-                owners, later = (torch.arange(int(repeats[rows].max())).to(rows) < repeats[rows, None]).nonzero().T
-                rows = rows[owners]
-                own.index_add_(
-                    0, rows, signal.read(self.of(option, places[rows], runs[rows] + later)) / repeats[rows, None]
-                )
-        return means
-
-    def _block(self, signal: Signal, particles: Tensor, repeats: Tensor) -> Tensor:
-        """The mean readings of a long block: from multinomial counts, or else by the central limit theorem."""
-        means = signal.means[particles]
-        if signal.listed is None:
-            normals = torch.empty_like(means).normal_(generator=self._stream)
-            return means + normals * (signal.variances[particles] / repeats).sqrt()
-        (probs, readings), left, total = signal.listed, repeats, torch.zeros_like(means)
-        chances = probs[particles] / probs[particles].flip(1).cumsum(1).flip(1).clamp_min(1e-300)
-        for chance, reading in zip(chances.clamp(0, 1).split(1, 1), readings, strict=True):
-            counts = torch.binomial(left, chance, generator=self._stream)
-            left, total = left - counts, total + counts * reading
-        return total / repeats
+def _attention(leads: Tensor, weights: Tensor) -> Tensor:
+    """`[N]`, factors that give half of the `weights` to the worlds where a rival leads, by how far it does."""
+    regrets = leads.clamp_min(0)
+    return regrets + (weights @ regrets if regrets.any() else 1) + 1e-300
 
 
 def _distinct(weights: Tensor) -> tuple[Tensor, Tensor]:

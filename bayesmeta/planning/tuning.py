@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import accumulate, compress
+from itertools import accumulate, compress, zip_longest
 
 import torch
 from torch import Tensor
@@ -26,7 +26,9 @@ from .signals import tabulated_faithfully
 from .simulator import BLIND, Simulator
 
 PRECISION = 0.0002  # of the gain: a smaller lead is not worth more rollouts
-COST_WEIGHTS = (1.3, 1.0, 0.8, 0.48, 0.36, 0.27, 0.18)  # tried besides each policy's own
+COST_WEIGHTS, LEAST_WEIGHT = (1.3, 1.0, 0.8, 0.6, 0.48, 0.36, 0.27, 0.18, 0.12, 0.08), 1e-4
+SHAPED_WEIGHT, MAX_SHAPED = 0.36, 64  # the last is of computations times decisions
+PLAIN_DIMENSIONS = 2  # in so few, weights on particles are as good as the posterior
 NOISY_STAGES = ((0.6, 64), (0.0, 0), (0.4, 1_024))  # on particles, where a few rollouts tell nothing
 TRIAL_STEPS, CLEARER = 8, 0.98  # agents forecast after so many steps, and a rival must cut the errors to this
 # Each stage's share of the work, and the most rollouts in a group.
@@ -49,6 +51,13 @@ def _family(root: State, objective: Objective) -> list[BasePolicy]:
     return family + [BasePolicy(reach=0.15)] if objective.price else [BasePolicy(reach=0.15), *family]
 
 
+def _shapes(root: State) -> bool:
+    """Whether repeats can be rated without the Normal approximation."""
+    few = root.open.shape[1] * root.means.shape[1] <= MAX_SHAPED
+    repeatable = root.mdp.problem.repeat and not root.mdp.problem.kernel_reads_history
+    return isinstance(root.beliefs, Tabulated) and root.has_signals and repeatable and few
+
+
 def _sees_further(rival: RolloutEstimator, holder: RolloutEstimator, root: State, effort: Effort, seed: int) -> bool:
     """Whether one agent forecasts the utilities better after the same results, which shows sooner than gains do."""
     rates = holder.base_policy.rates(holder.seen(root), holder.objective).masked_fill(~root.open, -1)[0]
@@ -59,6 +68,23 @@ def _sees_further(rival: RolloutEstimator, holder: RolloutEstimator, root: State
         return False
     own, held = (agent.misses(root, plan, size, derive(seed, "agents"), effort) for agent in (rival, holder))
     return bool(margin(CLEARER * held - own) > 0)
+
+
+def _in_turn(*families: list[RolloutEstimator]) -> list[RolloutEstimator]:
+    """The first of each, then the second, and so on, since there may be time to race only a few."""
+    return [own for tier in zip_longest(*families) for own in tier if own]
+
+
+def _cost_weights(estimator: RolloutEstimator, root: State) -> list[float]:
+    """Its own, and others to try: down to well under one that stops at the root, however wrong its rates are."""
+    policy, objective = estimator.base_policy, estimator.objective
+    # One run scores all of a policy's cost weights, except a blinkered one's, which alter its ranking too.
+    if not (objective.stops_early and objective.price) or policy.guide == "blinkered" or estimator.grid:
+        return [policy.cost_weight]
+    weights, first = list(COST_WEIGHTS), float(policy.rates(estimator.seen(root), objective).max()) / objective.price
+    while first > LEAST_WEIGHT and weights[-1] > first / 8:
+        weights.append(weights[-1] / 2)
+    return list(dict.fromkeys([policy.cost_weight, *weights]))
 
 
 def _estimators(
@@ -77,25 +103,30 @@ def _estimators(
         policies.insert(int(not delay), replace(policies[0], delay=delay or 1))
     plain = family = [RolloutEstimator(objective, policy, simulator=simulator, pending=pending) for policy in policies]
     rivals, curved = [], False
+    if (
+        _shapes(root) and not objective.needs_proof
+    ):  # on particles it stands in for the Normal approximation of the same rate
+        shaped = replace(plain[0], base_policy=BasePolicy("shaped", cost_weight=SHAPED_WEIGHT))
+        family = [shaped, *plain[1:]] if on_particles(root) else [plain[0], shaped, *plain[1:]]
     if root.mdp.one_offs:  # only particles can take in what such a kernel shows
         return family[:1]
     if on_particles(root) and root.open.any() and not (objective.needs_proof or root.beliefs.scoring_rule):
         assert isinstance(root.beliefs, Tabulated)
         gaussian = [replace(estimator, agent=GAUSSIAN) for estimator in plain]
-        if long:
-            return gaussian
         tables = root.beliefs.tables
         faithful = all(tabulated_faithfully(tables, option) for option in root.actions.options[root.open].tolist())
         few = tables.unknowns <= FEW_DIMENSIONS
         # Each element of an outcome costs the weighted agent a likelihood on every particle.
         few &= all(tables.program.layout(*recipe).width <= FEW_DIMENSIONS for recipe in tables.recipes)
-        if effort.thorough or not faithful or (not few and simulator(tables).missed(root) > BLIND):
-            family, rivals = gaussian, plain[:2] if effort.thorough and few else []
-        if rivals and _sees_further(rivals[0], family[0], root, effort, seed):
-            family, rivals, curved = rivals[::-1], family[:1], True
+        if faithful and _shapes(root) and tables.unknowns <= PLAIN_DIMENSIONS:
+            rivals = gaussian[: effort.thorough]
+        elif effort.thorough or long or not faithful or (not few and simulator(tables).missed(root) > BLIND):
+            family, rivals = gaussian, family[:2] if few and (effort.thorough or long) else []
+            if rivals and _sees_further(rivals[0], family[0], root, effort, seed):
+                family, rivals, curved = rivals if _shapes(root) else rivals[::-1], family[:1], True
         curved = curved or (family is gaussian and simulator(tables).missed(root) > BLIND)
-    if not (effort.thorough or effort.sharing > 1):
-        return family + rivals[::-1]
+    if not (effort.thorough or effort.sharing > 1) or long:
+        return _in_turn(family, rivals)
     if isinstance(beliefs := root.beliefs, Tabulated) and not pending:
         single = beliefs.tables.unknowns == 1  # otherwise the lead may hide much of a belief
         own = simulator(beliefs.tables).weighted(root) if single and not beliefs.exact else root
@@ -105,7 +136,7 @@ def _estimators(
             return gridded + family if single else family + gridded
     # Normal steps would mislead where the model is far from Gaussian.
     if curved or not (grid := induced(family[0].foreseen(root, 1, effort), objective, effort.share(0.5))):
-        return family + rivals[::-1]
+        return _in_turn(family, rivals)
     gridded = [replace(own[0], grid=grid) for own in (family, rivals) if own]
     listed = isinstance(root.beliefs, Tabulated) and root.beliefs.exact  # a few worlds are seldom near Gaussian
     return family + gridded if listed else gridded + family[: 1 + bool(rivals)] + rivals[1:]
@@ -122,7 +153,7 @@ def tuned(
 ) -> tuple[RolloutEstimator, float]:
     """Rollouts of the best base policy and agent that the effort can find, and their mean length.
 
-    If the horizon is `long`, only an agent that steps in blocks will do.
+    If the horizon is `long`, the agents step in blocks, for which there is no grid.
     """
     family, work = _estimators(root, objective, effort, simulator, long, seed, pending), effort.tuning
     steps = [estimator.work(root).step for estimator in family]
@@ -135,46 +166,49 @@ def tuned(
     horizon = int(max(fewest, min(MAX_STEPS, work / (BATCH_OVERHEAD + GROUPS * steps[0]))))
     if not objective.price and horizon < longest < math.inf and root.mdp.problem.repeat and not long:
         return family[0], longest
-    no_macro, priced = root.ids.new_zeros(1, 0), objective.stops_early and objective.price > 0
-    pilot = replace(family[0], horizon=horizon).run(root, no_macro, 1, derive(seed, "pilot"), effort)
+    no_macro, weights = root.ids.new_zeros(1, 0), [_cost_weights(own, root) for own in family]
+    piloting = Stops(weights[0][:1] if len(weights[0]) == 1 else weights[0][-3:-2])  # one that doesn't stop at once
+    pilot = replace(family[0], horizon=horizon).run(root, no_macro, 1, derive(seed, "pilot"), effort, piloting)
     for size in (2, 4, 8) if root.mdp.problem.kernel_reads_history else ():
         before, steps = steps[0], [estimator.work(root).step for estimator in family]
-        if (
-            steps[0] > 0.7 * before and not (root.mdp.one_offs and steps[0] < CALL)
-        ) or effort.expired:  # steps get cheaper while the same kernels come up again
+        # Steps get cheaper while the same kernels come up again.
+        if (steps[0] > 0.7 * before and not (root.mdp.one_offs and steps[0] < CALL)) or effort.expired:
             break
         horizon = int(max(fewest, min(MAX_STEPS, work / (BATCH_OVERHEAD + GROUPS * steps[0]))))
-        pilot = replace(family[0], horizon=horizon).run(root, no_macro, size, derive(seed, "pilot", size), effort)
+        estimator = replace(family[0], horizon=horizon)
+        pilot = estimator.run(root, no_macro, size, derive(seed, "pilot", size), effort, piloting)
     stages, noisy = STAGES, on_particles(root)
     if noisy:
         stages = NOISY_STAGES
         needs = accumulate(1.5 * pilot.steps * (BATCH_OVERHEAD + GROUPS * 16 * step) for step in steps)
         family = family[: max(1, sum(need <= stages[0][0] * work for need in needs))]
-    # One run scores all of a policy's cost weights, except a blinkered one's, which alter its ranking too.
-    candidates = [
-        (number, weight)
-        for number, own in enumerate(family)
-        for weighed in [priced and own.base_policy.guide != "blinkered" and own.grid is None]
-        for weight in (own.base_policy.cost_weight, *(COST_WEIGHTS if weighed else ()))
-    ]
+    candidates = [(number, weight) for number in range(len(family)) for weight in weights[number]]
+    lengths = {candidates[0]: pilot.steps if pilot.complete else horizon}
     spent, length = 0.0, pilot.steps
 
     def score(running: Tensor, stage: int, played: int) -> tuple[Tensor, int] | None:
         nonlocal spent, length
-        weights: dict[int, list[float]] = {}
+        tried: dict[int, list[float]] = {}
         for number, weight in compress(candidates, running[0].tolist()):
-            weights.setdefault(number, []).append(weight)
-        (share, largest), each = stages[stage], sum(steps[number] for number in weights) / len(weights)
-        size = min(largest, group_size(share * work / len(weights), each, length * (1.5 if priced else 1)))
-        gains: list[Tensor] = []
-        for number, own in weights.items():
-            # A low cost weight may run far longer than the pilot.
-            if size < (max(8, played) if noisy else 4) or spent > work or effort.expired:
+            tried.setdefault(number, []).append(weight)
+        (share, largest), each = stages[stage], sum(steps[number] for number in tried) / len(tried)
+        size = min(largest, group_size(share * work / len(tried), each, length))
+        if played and size < (played if noisy else 4):
+            return None
+        if not (work and len(candidates) > 1 and (size or len(weights[0]) > 1)):
+            return None
+        size, gains = max(size, 8 if noisy else 4), list[Tensor]()
+        for number, own in tried.items():
+            estimator, afforded = replace(family[number], horizon=4 * horizon), spent <= work and not effort.expired
+            scores = afforded and estimator.run(root, no_macro, size, derive(seed, stage), effort, Stops(own))
+            if scores and scores.complete:
+                gains, spent, length = [*gains, scores.gains[0]], spent + scores.work, max(length, scores.steps)
+                lengths.update(((number, weight), mean) for weight, mean in zip(own, scores.lengths, strict=True))
+            elif played or not gains:
                 return None
-            estimator = replace(family[number], horizon=4 * horizon)
-            scores = estimator.run(root, no_macro, size, derive(seed, stage), effort, Stops(own))
-            gains, spent, length = [*gains, scores.gains[0]], spent + scores.work, max(length, scores.steps)
-        return (torch.cat(gains), size) if scores.complete else None
+            else:  # there was time only for the others
+                gains.append(gains[0].new_full((len(own), GROUPS), -1e100))
+        return torch.cat(gains), size
 
     means = race(root.open.new_ones(1, len(candidates)), score, PRECISION).means[0]
     # The default stays unless clearly beaten. On particles chance alone often puts another policy a little ahead.
@@ -183,6 +217,5 @@ def tuned(
     clearly = 1.6 * BEHIND if family[0].grid else BEHIND  # a grid is seldom far from the optimum
     leads = torch.where(others, margin(means - means[0], clearly), margin(means - means[0], 0.3 if noisy else OVERRULE))
     number, weight = candidates[int(leads.argmax())]
-    policy, length = replace(family[number].base_policy, cost_weight=weight), max(1.0, pilot.steps)
-    length = length if pilot.complete else horizon
+    policy, length = replace(family[number].base_policy, cost_weight=weight), max(1.0, lengths[number, weight])
     return replace(family[number], base_policy=policy, horizon=max(64, min(4 * horizon, int(40 * length)))), length

@@ -22,6 +22,7 @@ from ..population import Population
 from ..tables import KernelTable, tabulate
 from ..utility_table import UtilityTable
 from .base import BeliefBatch
+from .many_runs import Averages, QuasiLikelihood
 
 FEW_DIMENSIONS = 6  # in more, a few particles soon all miss the truth
 STAND_IN_OUTCOMES = 48
@@ -92,6 +93,15 @@ class LikelihoodTable:
         signal = self.signal.double()
         noise = (self.kernel.probs * (modes[:, 0] / roots - signal) ** 2).sum(-1, keepdim=True)
         return torch.cat([signal, signal**2, noise], -1).to(self.probs.dtype)
+
+    @cached_property
+    def averages(self) -> Averages:
+        """Of the signal's function over many runs."""
+        return Averages.of(QuasiLikelihood.of(self.moments[:, 0], self.moments[:, 2]).places, self.weights)
+
+    @property
+    def hats(self) -> Tensor:
+        return self.averages.hats
 
     @cached_property
     def mixing(self) -> Tensor:
@@ -235,3 +245,7 @@ class Tabulated(BeliefBatch):
     @abstractmethod
     def payoffs(self, options: Tensor) -> Tensor:
         """`[B, M, D, Y]`: each outcome's probability times each decision's expected utility after it."""
+
+    @abstractmethod
+    def repeated_gains(self, options: Tensor, levels: int) -> Tensor:
+        """`[B, M, levels]`, about the gross values of 1, 2, 4, ... runs of each option and then a stop."""

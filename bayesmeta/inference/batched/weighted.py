@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -106,12 +107,12 @@ class WeightedBeliefs(Tabulated, Listing, Keyed, Lookahead, Restricting, Bounded
         return self.tables.layout(option)
 
     def take(self, rows: Tensor) -> "WeightedBeliefs":
-        return WeightedBeliefs(self.tables, self.weights.index_select(0, rows), self.tally[rows])
+        return replace(self, weights=self.weights.index_select(0, rows), tally=self.tally[rows])
 
     def with_weights(self, weights: Tensor) -> "WeightedBeliefs":
         return WeightedBeliefs(self.tables, weights, self.tally.new_zeros(len(weights)))
 
-    def reweighted(self, likelihoods: Tensor) -> "WeightedBeliefs":
+    def reweighted(self, likelihoods: Tensor) -> Self:
         """A particle belief left with no weight stays as it was."""
         weights = self.weights * likelihoods
         totals = weights.sum(-1, keepdim=True)
@@ -228,6 +229,18 @@ class WeightedBeliefs(Tabulated, Listing, Keyed, Lookahead, Restricting, Bounded
         sums, (top, leader) = self.payoffs(options), self.means.max(-1, keepdim=True)
         gains = (sums.amax(-2) - sums.take_along_dim(leader[:, None, None], -2)[:, :, 0]).sum(-1).double()
         return gains * (gains > (1e-13 if self.exact else 1e-5) * top.abs())
+
+    def repeated_gains(self, options: Tensor, levels: int) -> Tensor:
+        offered, places = options.unique(return_inverse=True)
+        chances = torch.stack([self.tables.likelihood(n).averages.chances[:, :levels] for n in offered.tolist()])
+        sums, (top, leader) = self._sums("hats", options, staked=True), self.means.max(-1, keepdim=True)
+        leads = sums - sums.take_along_dim(leader[:, None, None], 2)
+        if len(options) == 1:
+            leads = (leads.transpose(0, 1).flatten(1, 2) @ chances.flatten(2)[places[0]]).unflatten(1, (len(sums), -1))
+        else:
+            leads = (leads @ chances.flatten(2)[places]).transpose(0, 1)
+        gains = leads.amax(2).unflatten(2, (levels, -1)).sum(-1).transpose(0, 1).double()
+        return gains * (gains > (1e-13 if self.exact else 1e-5) * top.abs()[..., None])
 
     def best_after(self, options: Tensor, allowed: Tensor) -> Tensor:
         return self.payoffs(options).masked_fill(~allowed[..., None], -torch.inf).amax(-2).sum(-1).double()
