@@ -1,11 +1,13 @@
-"""Planners that can't finish give up early, and those that can lose nothing by it."""
+"""Planners that can't finish give up early, and sums over counts with no upper bound lose next to nothing."""
+
+from functools import cache
 
 import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from scipy import special
+from scipy import special, stats
 
 import bayesmeta as bm
 from bayesmeta.core.declined import Declined
@@ -78,3 +80,34 @@ def test_bounds_that_nearly_meet_are_kept_under_a_budget():
 def test_long_series_of_flips_are_not_rated_on_a_lattice(price, budget, short):
     belief = bm.infer(bm.problems.bernoulli_arms(3))
     assert belief.plan(budget, lambda root: [on_short_lattices(root, price)]) == [short]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "exposure", "sign", "price", "budget"),
+    [((1.0, 4.0), 1.0, 1, 0.004, 6), ((2.0, 3.0), 0.7, -1, 0.002, 6), ((0.9, 4.0), 0.002, 1, 1e-5, 6)],
+)
+def test_poisson_arms_are_summed_nearly_to_the_optimum(shapes, exposure, sign, price, budget):
+    rates, counts = np.array([2.0, 6.0]), np.arange(12)
+
+    @cache
+    def onward(arm, totals, runs):
+        a, b = shapes[arm] + totals[arm], rates[arm] + exposure * runs[arm]
+        add = lambda pair, more: (pair[0] + more, pair[1]) if arm == 0 else (pair[0], pair[1] + more)
+        chances = stats.nbinom.pmf(counts, a, b / (b + exposure))
+        return chances @ [value(add(totals, int(y)), add(runs, 1)) for y in counts] / chances.sum() - price
+
+    @cache
+    def value(totals, runs):
+        stop = (sign * np.add(shapes, totals) / (rates + exposure * np.array(runs))).max()
+        return stop if sum(runs) == budget else max(stop, *(onward(arm, totals, runs) for arm in (0, 1)))
+
+    problem = bm.Problem(
+        lambda: pyro.sample("rates", dist.Gamma(torch.tensor(shapes), torch.tensor(rates)).to_event(1)),
+        lambda rates, arm: pyro.sample("y", dist.Poisson(exposure * rates[arm])),
+        [0, 1],
+        decisions=[0, 1],
+        utilities=lambda rates: sign * rates,
+    )
+    values = bm.dynamic_voc(bm.infer(problem), bm.Price(price, budget=budget), seed=0)
+    truth = max(onward(arm, (0, 0), (0, 0)) for arm in (0, 1)) - (sign * np.divide(shapes, rates)).max()
+    assert values[values.best].value == pytest.approx(truth, rel=0.005) and not values[values.best].stderr

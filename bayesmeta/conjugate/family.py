@@ -173,7 +173,7 @@ class ConjugateFamily(ABC):
         return math.inf
 
     def outcomes(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
-        """The outcomes `[..., Y]` and their predictive probabilities."""
+        """The outcomes `[..., Y]` and their predictive probabilities; of endless counts, all but a negligible tail."""
         raise NotImplementedError
 
     def summands(self, state: Tensor, terms: Terms) -> int:

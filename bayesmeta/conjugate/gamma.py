@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ..program.structure.sites import PriorSite
 from .blocks import Draw, positive
-from .counts import Counts
-from .discrete import Discrete, whole
+from .counts import NODE_COST, Counts
+from .discrete import MAX_WINDOW, Discrete, whole
 from .family import Terms, register
 from .marginal import LADDER, Marginal
 from .stirling import TINY, deviance, remainder, shape_divergence
@@ -57,6 +57,14 @@ class Gamma(Discrete):
     def counts(self, state: Tensor, terms: Terms) -> Counts:
         exposure = terms[0][..., None]
         return NegativeBinomial(state[..., :1], exposure / state[..., 1:], exposure)
+
+    def outcomes(self, state: Tensor, terms: Terms) -> tuple[Tensor, Tensor]:
+        return self.counts(state, terms).rule(MAX_WINDOW // NODE_COST)
+
+    def normal_approximation(self, state: Tensor, gaps: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """A rate is skewed, and close to Normal on the scale of its square root."""
+        stretch = (1 + gaps / (scores[..., 0, :] * self.features(state))).nan_to_num_(1, 1, 1).clamp_min_(0).sqrt_()
+        return gaps * 2 * stretch / (1 + stretch), self.spread(state, scores).sqrt() * stretch
 
     def worth(self, state: Tensor, terms: Terms) -> Tensor:
         return state[..., 1] / terms[0]

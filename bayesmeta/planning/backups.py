@@ -123,7 +123,8 @@ class Backups:
         return considered
 
     def _moves(self, state: State) -> Transitions | Declined:
-        return transitions(state, self._considered(state, self._stops(state), _CROWD), self.objective, drop_idle=True)
+        considered = self._considered(state, self._stops(state), _CROWD)
+        return transitions(state, considered, self.objective, True, self.shortlist is not None)
 
     def _expand(
         self, frontier: list[State], keys: np.ndarray, allowance: Allowance, depth: int
@@ -139,7 +140,7 @@ class Backups:
                     return Declined("The exact solution takes longer than `seconds` allows.")
                 stops = self._stops(state)
                 considered = self._considered(state, stops, len(keys)) if depth or self.strict else state.open
-                steps = transitions(state, considered, self.objective, drop_idle=depth > 0)
+                steps = transitions(state, considered, self.objective, depth > 0, self.shortlist is not None)
                 if isinstance(steps, Declined):
                     return steps
                 if not allowance.charge(len(state), len(steps.moves)):

@@ -12,6 +12,9 @@ from ..core.objectives import Objective
 from ..inference.batched.base import KeysAhead, Listing, distinct
 from ..inference.batched.state import State
 
+RARE = 1e-3  # an outcome is rare under this share of the chance of all but the likeliest
+ENDLESS = Declined("An exact solution needs finitely many outcomes to sum over.")
+
 
 class Transitions(NamedTuple):
     """`gains [B, M]` is each move's immediate net gain, or minus infinity if it is not considered.
@@ -41,8 +44,13 @@ def state_keys(state: State, objective: Objective) -> Tensor:
     return state.keys(_symmetric(state, objective)) + _budget_keys(state.budget)
 
 
-def transitions(state: State, considered: Tensor, objective: Objective, drop_idle: bool) -> Transitions | Declined:
-    """The transitions of the `considered [B, M]` moves. `drop_idle` leaves out those that change no belief."""
+def transitions(
+    state: State, considered: Tensor, objective: Objective, drop_idle: bool, drop_tails: bool = False
+) -> Transitions | Declined:
+    """The transitions of the `considered [B, M]` moves. `drop_idle` leaves out those that change no belief.
+
+    With `drop_tails`, counts with no upper bound are summed too, for a plan that stops after a rare one.
+    """
     actions, symmetric = state.actions, _symmetric(state, objective)
     gains = (-objective.price * actions.costs).expand_as(considered).masked_fill(~considered, -torch.inf)
     carries_gain = state.fixed_decisions and not objective.needs_proof
@@ -58,13 +66,21 @@ def transitions(state: State, considered: Tensor, objective: Objective, drop_idl
         return Transitions(gains, moves, gains[:0, :1], gains[:0, 0], moves)
     width = considered.shape[1]
     options = actions.options.expand_as(considered).flatten()[moves]
-    if not isinstance(beliefs := state.beliefs, Listing) or not all(map(beliefs.listable, distinct(options))):
-        return Declined("An exact solution needs finitely many outcomes to sum over.")
+    if not isinstance(beliefs := state.beliefs, Listing):
+        return ENDLESS
+    tailed = not all(map(beliefs.listable, distinct(options)))
+    if tailed and not (drop_tails and carries_gain and all(map(beliefs.nearly_listable, distinct(options)))):
+        return ENDLESS
     parents, outcomes, probs = beliefs.take(moves // width).branches(options)
+    if tailed:
+        gains += state.myopic() * considered
+        surprises = 1 - probs.new_zeros(len(moves)).scatter_reduce_(0, parents, probs, "amax")
+        kept = (probs > RARE * surprises[parents]).nonzero()[:, 0]
+        parents, outcomes, probs = parents[kept], outcomes[kept], probs[kept]
     moves = moves[parents]
     rows = moves // width
     children = state.take(rows).updated(moves % width, outcomes)
-    if carries_gain:
+    if carries_gain and not tailed:
         gains.view(-1).index_add_(0, moves, probs * (children.best() - state.best()[rows]))
     keys = children.keys(symmetric)
     found = Transitions(gains, moves, outcomes, probs, keys + _budget_keys(children.budget))

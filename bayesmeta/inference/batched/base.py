@@ -118,9 +118,13 @@ class Listing(BeliefBatch):
     def listable(self, option: int) -> bool:
         """Whether an option's outcomes are few enough to sum."""
 
+    def nearly_listable(self, option: int) -> bool:
+        """Whether they are, but for a negligible tail. If there is a tail, myopic VOC must be exact."""
+        return self.listable(option)
+
     @abstractmethod
     def branches(self, options: Tensor) -> Branches:
-        """The outcomes of options that are `listable`."""
+        """The outcomes of options that are `nearly_listable`."""
 
 
 class Keyed(BeliefBatch):

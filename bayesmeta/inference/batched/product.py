@@ -47,6 +47,7 @@ POLICY_POINTS = 64
 STRETCH = 3.0
 # A sum over this many counts adds little to the work of a step.
 FEW_COUNTS = 64
+MAX_SPAN = 512  # the most counts with no upper bound that are listed
 BOUNDING_NUMBERS = 2**16
 # From this many decisions on, it is worth a test to be spared the search for rare worlds.
 MANY_DECISIONS = 128
@@ -172,6 +173,13 @@ class ProductBeliefs(Factored, Listing, Keyed, Lookahead, Bounded, Possibilities
 
     def listable(self, option: int) -> bool:
         return self.catalogue.listable(option)
+
+    def nearly_listable(self, option: int) -> bool:
+        if self.listable(option) or len(self.catalogue.kernels[option].readings) != 1:
+            return self.listable(option)
+        part = self._blocks().get(int(self.catalogue.places[0, 0, option]))
+        summed = part is not None and part.family.overrides("outcomes") and part.counts <= MAX_SPAN
+        return summed and self.exact_myopic(option)
 
     def branches(self, options: Tensor) -> Branches:
         width = len(self.catalogue.places)
