@@ -106,9 +106,9 @@ class Planning:
         return Values(values, values.quantity, values.costs, objective, choice) if chosen else values
 
     def _listed(self, belief: Belief, objective: Objective, drawn: int, choice: Any, choice_only: bool) -> Values:
-        plan = lambda few: copy.copy(self)._planned(few, objective, drawn, False)
+        plan = lambda few, own: copy.copy(self)._planned(few, own, drawn, choice_only)
         if self.method != "exact" and belief.analysis.sampled:
-            values = among_many(belief, objective, affordable(belief, objective), choice, plan, drawn)
+            values = among_many(belief, objective, affordable(belief, objective), choice, plan, drawn, choice_only)
             if not isinstance(values, Declined):
                 return values
         return self._planned(belief, objective, drawn, choice_only)

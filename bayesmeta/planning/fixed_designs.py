@@ -28,16 +28,21 @@ from ..voc.screening import Offer
 WIDTHS = (2, 4, 8, 16, 32, 64)
 MAX_STEPS, ENTRIES = 4096, 2**21
 NEAR = 0.8  # where computations may repeat, only those that tell this share of what the best does are used
+ADAPTED = 0.85  # a design seldom gains under this share of what an adaptive plan for its computations does
 
 
 @dataclass(frozen=True)
 class Design:
-    """Computations to run, and their value net of `price`. The budget has room for one more that costs `spare`."""
+    """Computations to run, and their value net of `price`. The budget has room for one more that costs `spare`.
+
+    It is `narrow` if a few computations alone gain so much that, run adaptively, they might beat it.
+    """
 
     labels: list[Label]
     net: Estimate
     price: float
     spare: float
+    narrow: bool
 
     @cached_property
     def _members(self) -> set[Label]:
@@ -86,7 +91,9 @@ def _gains(table: Tensor, weights: Tensor, outcomes: Tensor, slopes: Tensor) -> 
     return torch.cat(gains)
 
 
-def best_design(belief: Belief, effects: Effects, offer: Offer, objective: Objective, seed: int) -> Design | None:
+def best_design(
+    belief: Belief, effects: Effects, offer: Offer, objective: Objective, seed: int, few: int
+) -> Design | None:
     """The best of a few widths and lengths, chosen on half of the islands and valued on the rest."""
     problem, price = belief.problem, objective.price
     if problem.reads_history or isinstance(problem.loss, TargetLoss) or len(effects.means) < 2:
@@ -112,7 +119,8 @@ def best_design(belief: Belief, effects: Effects, offer: Offer, objective: Objec
         if isinstance(outcomes := simulated(belief.program, worlds, labels, derive(seed, width)), Declined):
             continue
         slopes = effects.slopes(mixes, places)
-        for length in {max(1, len(places) >> shift) for shift in range(12 if price else 1)}:
+        lengths = {max(1, int(len(places) * 0.5 ** (shift / 2))) for shift in range(24 if price else 1)}
+        for length in lengths | {min(few, len(places))}:
             gains = _gains(table[:, order[:width]], weights, outcomes[:, :length], slopes[:length])
             means = (gains * weights).view(islands, -1).sum(1) / weights.view(islands, -1).sum(1)
             found.append((means - price * offer.costs[places[:length]].sum(), labels[:length]))
@@ -120,4 +128,5 @@ def best_design(belief: Belief, effects: Effects, offer: Offer, objective: Objec
         return None
     means, labels = max(found, key=lambda design: float(design[0][::2].mean()))
     error = float(means.std()) / len(means[1::2]) ** 0.5
-    return Design(labels, Estimate(float(means[1::2].mean()), error), price, spare)
+    narrow = any(len(set(own)) <= few and gains.mean() > ADAPTED * means.mean() for gains, own in found)
+    return Design(labels, Estimate(float(means[1::2].mean()), error), price, spare, narrow)

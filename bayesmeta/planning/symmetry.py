@@ -28,6 +28,7 @@ from ..program.worlds import Worlds
 LEVELS = ((0.12, 0.93), (0.93, 0.12), (0.55, 0.004))
 WORLDS = 256  # of each kind, in which a candidate is checked
 MAX_DRAWS, MAX_PAIRED, MAX_CLASSES = 1_024, 48, 32
+MAX_NODES, MAX_CALLS = 8_192, 256
 MAX_CHECKED = 2**23  # numbers
 ROUNDING = 1e-9
 
@@ -46,7 +47,8 @@ def exchangeable(belief: Belief, seed: int) -> dict[Label, Label]:
         return {}
     firsts: Sequence[int] = range(len(labels))
     with suppress(ModelError):  # a function may refuse a world that the prior would never draw
-        firsts = _Probed(belief, labels).firsts(kinds, [results.get(c, []) for c in labels], seed)
+        if len((model := FlatModel(program, labels)).calls) <= MAX_CALLS:
+            firsts = _Probed(belief, model).firsts(kinds, [results.get(c, []) for c in labels], seed)
     return {label: labels[first] for label, first in zip(labels, firsts, strict=True) if labels[first] != label}
 
 
@@ -61,12 +63,12 @@ def _results(belief: Belief) -> dict[Label, list[list[float]]]:
 class _Probed:
     """A model as numbers. Its *nodes* are the draws, the results of each function, and the utilities, in that order."""
 
-    def __init__(self, belief: Belief, labels: Sequence[Label]) -> None:
-        self.belief, self.model = belief, FlatModel(belief.program, labels)
+    def __init__(self, belief: Belief, model: FlatModel) -> None:
+        self.belief, self.model = belief, model
         levels = torch.tensor([*sum(LEVELS, ()), *[torch.nan] * WORLDS], dtype=torch.float64)
         levels = levels.to(belief.program.device)
         worlds, prior = self.model.prior(at_level, levels)
-        runs = [prior, *self.model.observed(worlds, at_level, [levels] * len(labels))]
+        runs = [prior, *self.model.observed(worlds, at_level, [levels] * len(model.computations))]
         self.drawing, self.showing = [own.draws.shape[1] for own in runs], [own.results.shape[1] for own in runs]
         points = torch.cat([own.draws for own in runs], 1)
         self.even, self.wild = points[: 2 * len(LEVELS)].unflatten(0, (-1, 2)), points[2 * len(LEVELS) :]
@@ -74,7 +76,7 @@ class _Probed:
     def firsts(self, kinds: Sequence[Hashable], results: Sequence[list[list[float]]], seed: int) -> Sequence[int]:
         """For each computation, the first that it can be exchanged with, given their `kinds` and `results`."""
         count, draws = len(kinds), sum(self.drawing)
-        if not self.drawing[0] or draws > MAX_DRAWS:
+        if not self.drawing[0] or max(self.drawing) > MAX_DRAWS or draws + sum(self.showing) > MAX_NODES:
             return range(count)
         marks = list[Hashable]([()] * (draws + 1))
         for width, rows in zip(self.showing[1:], results, strict=True):
@@ -117,21 +119,28 @@ class _Probed:
 
     def _graph(self, stakes: Stakes) -> Graph:
         """The nodes and then the computations, with an edge from each draw to whatever moves with it."""
-        draws = sum(self.drawing)
-        moved = torch.eye(draws + 1, draws, dtype=torch.bool, device=self.even.device)
+        draws, latents, counts = sum(self.drawing), self.drawing[0], torch.tensor(self.drawing + self.showing)
+        owners = torch.arange(len(self.drawing)).repeat(2).repeat_interleave(counts)
+        # A kernel's draws reach only its own nodes, so the k-th draws of all the kernels are moved at once.
+        shifts = counts.cumsum(0) - counts - latents * (torch.arange(len(counts)) > 0)
+        turns = torch.arange(draws) - shifts[owners[:draws]]
+        moved = (torch.arange(int(turns.max()) + 2)[:, None] == turns).to(self.even.device)
         points = torch.where(moved, self.even[:, 1:], self.even[:, :1])
         outputs = self._outputs(points.flatten(0, 1), stakes).unflatten(0, (len(LEVELS), -1))
         before = outputs[:, -1:]
-        changed = ~_close(outputs[:, :-1], before.expand_as(outputs[:, :-1]), 0).all(0)
-        ends, labels = [changed.nonzero().T], [_colours(outputs[:, :-1][:, changed])]
+        changed = (outputs[:, :-1] != before).any(0).nonzero()
+        values = outputs[:, changed[:, 0], changed[:, 1]]
+        real = ~_close(values, before[:, 0, changed[:, 1]], 0).all(0)
+        tails, heads = changed[real].T.cpu()
+        tails = tails + (tails >= latents) * shifts[owners[heads.clamp_max(len(owners) - 1)]]
+        ends, labels = [torch.stack([tails, heads])], [_colours(values[:, real])]
         if self.drawing[0] <= MAX_PAIRED:
             pairs = (~moved[: self.drawing[0], : self.drawing[0]]).nonzero()
             ends, labels = [*ends, pairs.T], [*labels, self._interactions(pairs, stakes)]
-        owners = torch.arange(len(self.drawing)).repeat(2).repeat_interleave(torch.tensor(self.drawing + self.showing))
         members = torch.stack([torch.arange(len(owners)), owners - 1 + outputs.shape[2]])[:, owners > 0]
         sizes = [self.drawing[0], draws - self.drawing[0], 1, sum(self.showing[1:]), outputs.shape[2] - len(owners)]
-        roles = torch.arange(6).repeat_interleave(torch.tensor([*sizes, len(self.model.kernels)]))
-        values = torch.nn.functional.pad(_colours(before[:, 0]), (0, len(self.model.kernels))).cpu()
+        roles = torch.arange(6).repeat_interleave(torch.tensor([*sizes, len(self.model.computations)]))
+        values = torch.nn.functional.pad(_colours(before[:, 0]), (0, len(self.model.computations))).cpu()
         ends, labels = [*(own.cpu() for own in ends), members], [*(own.cpu() for own in labels), 0 * members[0]]
         return Graph(mix(values) + roles, torch.cat(ends, 1), torch.cat(labels))
 
@@ -149,7 +158,7 @@ class _Probed:
         """Those of the permutations of the nodes that hold."""
         worlds, draws = self.belief.worlds(WORLDS, seed), sum(self.drawing)
         latents = columns([worlds.sites[name] for name in self.belief.program.sites])
-        noises = self.model.observed(worlds, drawn, [latents[:, 0]] * len(self.model.kernels))
+        noises = self.model.observed(worlds, drawn, [latents[:, 0]] * len(self.model.computations))
         points = torch.cat([torch.cat([latents, *(own.draws for own in noises)], 1), self.wild])
         moves = [image[: draws + sum(self.showing)].to(points.device) for image in images]
         permuted = (points[:, move[:draws].argsort()] for move in moves)

@@ -83,7 +83,7 @@ def rated(belief: Belief, effects: Effects, offer: Offer, budget: float) -> Rate
     return knowledge_gradient(effects, offer.costs, offer.open, budget, max(1, runs))
 
 
-def _guesses(belief: Belief, effects: Effects, places: Tensor, seed: int) -> Tensor:
+def guessed_myopic(belief: Belief, effects: Effects, places: Tensor, seed: int) -> Tensor:
     """The approximation's myopic VOC."""
     if target := _target(belief, effects):
         return torch.cat([target.gains(some) for some in places.split(2**13)])
@@ -123,7 +123,7 @@ def screened(
     price: float,
     seed: int,
     value: Callable[..., Mapping[Label, Estimate]],
-    guess: Callable[[Belief, Effects, Tensor, int], Tensor | Declined] = _guesses,
+    guess: Callable[[Belief, Effects, Tensor, int], Tensor | Declined] = guessed_myopic,
 ) -> Mapping[Label, Estimate]:
     """`value(computations)` for all in `costs`; but if they are many, the rest are guessed from those of a few."""
     if len(costs) <= MANY or not belief.analysis.sampled:
