@@ -348,6 +348,16 @@ def test_what_is_not_a_change():
     assert bm.myopic_voc(belief)[0].value == worth(0.5)
 
 
+def test_problems_share_a_transformed_distribution():
+    law = dist.Weibull(5.0, 2.0)
+    prior, observe = lambda: pyro.sample("x", law), lambda x, _: reading(x, 1.0)
+    first, second = (bm.infer(go_or_not(observe, prior=prior, gain=lambda x: x - 4), seed=0) for _ in range(2))
+    assert bm.evpi(first, seed=0) == bm.evpi(second, seed=0)
+    law.transforms[1].scale = torch.tensor(6.0)
+    with pytest.raises(bm.ModelError, match="has changed"):
+        bm.evpi(first)
+
+
 def test_threads_share_a_model_that_counts():
     problem = go_or_not(cell(BOOKKEEPING["counter"], "f(c)", "")[0])
     belief = bm.infer(problem)

@@ -26,6 +26,7 @@ from typing import Any
 import numpy as np
 import pyro
 import torch
+from torch import distributions as td
 
 from ...core import internals
 from ...core.problem import LEARNED
@@ -42,6 +43,7 @@ _MAKERS = (np.random.default_rng, np.random.RandomState, np.random.PCG64, random
 _UNWALKED = ("Belief", "Study", "Solution", "History", "Draws")
 _PARAMETERS = ("param", "module", "get_param_store")
 _CONSTRUCTION = ("__init__", "__post_init__", "__new__", "__repr__", "__annotations__", "_abc_impl")
+_LAZY = (td.Distribution, td.constraints.Constraint, td.Transform)
 _GENERATORS: dict[type, Callable[[Any], Any]] = {
     np.random.Generator: lambda generator: str(generator.bit_generator.state),
     np.random.RandomState: lambda generator: (lambda kind, key, *rest: (key.tobytes(), rest))(*generator.get_state()),
@@ -352,8 +354,9 @@ class Reach:
             known = isinstance(value, np.ufunc | np.dtype | slice | re.Pattern | MemberDescriptorType) or kind is object
             self.content.append(repr(value) if known else None if hasattr(value, "__dict__") else id(value))
         entries = self._attributes(value, name)
-        if isinstance(value, torch.distributions.Distribution | torch.distributions.constraints.Constraint):
-            for key in list(entries or ()):  # those added later are derived from these
+        if isinstance(value, _LAZY) and not isinstance(value, torch.nn.Module):
+            # Those added later are derived from these.
+            for key in [key for key in entries or () if key not in internals.TRANSFORM_CACHES]:
                 self._add(self._entry(entries, entries, key, name), f"{name}.{key}")
         elif isinstance(entries, dict) and (entries or not known):
             self._entries(entries, name, "{}.{}")
