@@ -114,7 +114,7 @@ def pick(state: State, scores: Tensor, *, must_pay: bool) -> Tensor:
 
     With `must_pay` a row stops unless a score is positive; without, it takes the cheapest when none is.
     """
-    scores = scores.double()
+    scores = scores.to(state.ids.device, torch.float64)
     if not state.open.all():
         scores = scores.masked_fill(~state.open, -torch.inf)
     top = scores.amax(-1, keepdim=True)

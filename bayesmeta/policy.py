@@ -111,6 +111,7 @@ def chosen(policy: Policy, state: State, objective: Objective, seed: int) -> Ten
             f"{name} must return a torch.int64 tensor of shape [{len(state)}], with a slot or HALT for each row, "
             f"not {given}."
         )
+    slots = slots.to(state.ids.device)
     inside = slots.clamp(0, state.open.shape[1] - 1)
     playable = (slots == HALT) | (slots == inside) & state.at(state.open, inside)
     if not playable.all():

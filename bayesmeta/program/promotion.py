@@ -210,7 +210,7 @@ class Promotion(Drawing):
         if isinstance(value, torch.Tensor):
             if value.dtype in _NARROW:
                 return _remembered(value, self.device, lambda: widened(value.detach()).to(self.device))
-            if self.moves and value.is_cpu:
+            if value.is_cpu == self.moves:  # a GPU's constants come to the CPU too, where structure is found
                 return _remembered(value, self.device, lambda: value.to(self.device))
             return value
         kind = type(value)
@@ -260,5 +260,5 @@ class Promotion(Drawing):
         if (func in _FLOATS or filled or sized) and options.get("dtype") is None:
             options["dtype"] = torch.float64
         if self.moves and (sized or func in internals.CONSTRUCTORS) and options.get("device") is None:
-            options["device"] = self.device
+            options["device"] = (options.get("generator") or self).device
         return self.drawn(func, args, options) if func in RANDOM else _quietly(func, args, options)
