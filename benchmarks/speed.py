@@ -1,6 +1,6 @@
 """Times every public call for each kind of belief at three sizes, and then the throughput targets.
 
-python -m benchmarks.speed                   all but `dask` and `gpu`, which need idle cores and a GPU
+python -m benchmarks.speed                   all but `dask`, `gpu` and `gpu_calls`, which need idle cores or a GPU
 python -m benchmarks.speed particles dask    just those parts
 """
 
@@ -123,7 +123,7 @@ def main():
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
     options = parser.parse_args()
     torch.set_num_threads(1)
-    for part in options.parts or [part for part in parts if part not in ("dask", "gpu")]:
+    for part in options.parts or [part for part in parts if part not in ("dask", "gpu", "gpu_calls")]:
         if part in MODELS:
             belief_table(part, options.sizes)
         elif part == "search":

@@ -20,6 +20,7 @@ from bayesmeta.planning.rollouts import RolloutEstimator
 from bayesmeta.planning.simulator import Simulator
 from models import eight_models
 
+from . import hierarchy_cases
 from . import speed_baselines as by_hand
 from .speed_models import doses, recipes
 from .timing import measured, timed
@@ -157,4 +158,36 @@ def gpu():
         print(f"  particle rollout step, {guide}: CPU {1e6 * cpu:.2f} µs, GPU {1e6 * cuda:.3f} µs ({cpu / cuda:.0f}x)")
 
 
-TARGETS = {target.__name__: target for target in (episodes, particle_steps, growth, importing, dask, gpu)}
+def gpu_calls():
+    """Wall time of whole calls, each with its inference: on one core, on every core and on the GPU."""
+    eight, arms = (eight_models.problem, eight_models.history), bm.problems.gaussian_arms(30, correlation=0.5)
+    schools = hierarchy_cases.CASES["schools"]()
+    hierarchy, budget = (schools.problem(), schools.history()), bm.Budget(20)
+    infer = lambda case, device, **options: bm.infer(*case, seed=0, device=device, **options)
+    evaluate = lambda problem, **options: bm.evaluate(problem, MYOPIC, budget, seed=0, **options)
+    calls = {
+        "infer, Eight models": lambda d: infer(eight, d),
+        "  32,768 particles": lambda d: infer(eight, d, particles=2**15),
+        "infer, 1,000 latents": lambda d: infer(hierarchy, d),
+        "myopic_voc, Eight models": lambda d: bm.myopic_voc(infer(eight, d), seed=0),
+        "dynamic_voc, Eight models": lambda d: bm.dynamic_voc(infer(eight, d), budget, seed=0),
+        "  8,192 rollouts": lambda d: bm.dynamic_voc(infer(eight, d), budget, rollouts=2**13, seed=0),
+        "dynamic_voc, exact": lambda d: bm.dynamic_voc(infer([bm.problems.bernoulli_arms(3)], d), budget),
+        "evaluate, 30 correlated arms, 256 episodes": lambda d: evaluate(arms, episodes=256, device=d),
+        "  8,192 episodes": lambda d: evaluate(arms, episodes=2**13, device=d),
+        "evaluate, Eight models, 256 episodes": lambda d: evaluate(eight[0], history=eight[1], episodes=256, device=d),
+    }
+    cores = len(os.sched_getaffinity(0))
+    print(f"{torch.cuda.get_device_name()}; seconds on one core, on {cores} and on the GPU")
+    for name, call in calls.items():
+        seconds = []
+        for device, threads in (("cuda", 1), ("cuda", 1), ("cpu", 1), ("cpu", cores)):  # the first loads the kernels
+            torch.set_num_threads(threads)
+            started = time.perf_counter()
+            call(device)
+            torch.cuda.synchronize()
+            seconds.append(time.perf_counter() - started)
+        print(f"  {name}: {seconds[2]:.2f}, {seconds[3]:.2f}, {seconds[1]:.2f}", flush=True)
+
+
+TARGETS = {target.__name__: target for target in (episodes, particle_steps, growth, importing, dask, gpu, gpu_calls)}
