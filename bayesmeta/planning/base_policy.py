@@ -25,6 +25,7 @@ from ..inference.batched.state import State
 from ..voc.blinkered import blinkered
 from ..voc.repeats import Coins
 from .outlook import Outlook
+from .routes import Routes
 
 # When one step is left, this many leaders by rate are compared by their exact myopic VOC.
 FINALISTS = 4
@@ -48,6 +49,7 @@ class BasePolicy:
         cost_weight: Go on while a rate beats this share of the price. Under 1 it allows for the option of stopping
             early, which a fixed number of repeats lacks.
         delay: Also rate a computation by what would be shown this many steps later, for results that arrive late.
+        routes: Also rate a computation by the better offer that it leads to.
     """
 
     guide: Guide = "repeats"
@@ -55,6 +57,7 @@ class BasePolicy:
     optimism: float = 1.0
     cost_weight: float = 0.6
     delay: int = 0
+    routes: Routes | None = field(default=None, compare=False, repr=False)
     coins: Coins = field(default_factory=Coins, compare=False, repr=False)
     outlook: Outlook = field(default_factory=Outlook, compare=False, repr=False)
     following: Callable[[MetaMDP, int], Tensor] = field(
@@ -69,6 +72,9 @@ class BasePolicy:
     def rates(self, state: State, objective: Objective) -> Tensor:
         """`[B, M]`, zero in closed slots."""
         costs = state.actions.costs
+        if self.routes:
+            direct, ahead = replace(self, routes=None).rates(state, objective), self.routes.rates(state)
+            return direct if ahead is None else direct.maximum(ahead)
         if self.delay:
             prompt = replace(self, delay=0)
             now = prompt.rates(state, objective)
@@ -85,22 +91,34 @@ class BasePolicy:
             return (price + blinkered(state, price, self.coins) / costs).clamp_min(0) * state.open
         if self.guide == "shaped" and isinstance(state.beliefs, Tabulated) and state.has_signals:
             return _shaped_rates(state) / costs * state.open
-        gaps, sds, worth = state.normal_approximation()
-        sds = sds * self.optimism if self.optimism != 1 else sds
-        repeats: Tensor | float = 1.0
-        if state.mdp.problem.repeat:
-            distance = (gaps / sds).nan_to_num_(1e6, 1e6).amin(-1).square_()
-            # The number of repeats with the highest average value (Frazier and Powell, 2010), nearly.
-            best = worth.clamp_max(1e15) * (distance * (distance + 8)).sqrt_().add_(distance).div_(4)
-            most = (state.budget.clamp_max(1e15)[:, None] / costs).clamp_min_(1)
-            if self.reach:
-                best = best.maximum(self.reach * most * state.budget.isfinite()[:, None])
-            repeats = best.clamp_min_(2 if self.guide == "myopic" else 1).minimum(most)
-        rates = excess(gaps, sds * (repeats / (repeats + worth)).sqrt()[..., None]).sum(-1) / repeats
+        rates = self._by_repeats(state)
         if self.guide == "myopic":
             hopeful = rates if state.mdp.problem.repeat else rates / 2
             rates = self.outlook.myopic(state).maximum(hopeful)
         return rates.div_(costs).mul_(state.open)
+
+    def _by_repeats(self, state: State, tolls: Tensor | None = None) -> Tensor:
+        """`[B, M]`, the value of each run among the best number of them, counting `tolls` as so many runs more."""
+        (gaps, sds, worth), costs = state.normal_approximation(), state.actions.costs
+        sds = sds * self.optimism if self.optimism != 1 else sds
+        repeats: Tensor | float = 1.0
+        idle = 0.0 if tolls is None else tolls / costs
+        if state.mdp.problem.repeat:
+            distance, known = (gaps / sds).nan_to_num_(1e6, 1e6).amin(-1).square_(), worth.clamp_max(1e15)
+            # The number of repeats with the highest average value (Frazier and Powell, 2010), nearly.
+            best = known * (distance * (distance + 8)).sqrt_().add_(distance).div_(4)
+            if tolls is not None:
+                best += ((known * (known + 8 * idle)).sqrt() - known) / 4
+            most = (state.budget.clamp_max(1e15)[:, None] / costs - idle).clamp_min_(1)
+            if self.reach:
+                best = best.maximum(self.reach * most * state.budget.isfinite()[:, None])
+            repeats = best.clamp_min_(2 if self.guide == "myopic" else 1).minimum(most)
+        return excess(gaps, sds * (repeats / (repeats + worth)).sqrt()[..., None]).sum(-1) / (repeats + idle)
+
+    def after_tolls(self, state: State, tolls: Tensor) -> Tensor:
+        """The `Rater` of routes."""
+        costs = state.actions.costs
+        return self._by_repeats(state, tolls) / costs * fits(costs + tolls, state.budget.clamp_max(1e300)[:, None])
 
     def choose(self, state: State, objective: Objective, rates: Tensor) -> Tensor:
         """Each row's slot, or HALT when no rate is worth its price."""
@@ -188,8 +206,9 @@ def _novelty(state: State, rates: Tensor) -> Tensor | float:
     if state.mdp.static or state.nodes is None:
         return 0.0
     novelty = torch.zeros_like(rates)
+    offered = state.actions.labels.expand_as(rates)
     for row in (rates.amax(-1) <= 0).nonzero()[:, 0].tolist():
         runs = Counter(state.nodes[row].history.computations)
-        labels = state.actions.labels[row].tolist() if state.mdp.labels else []
+        labels = offered[row].tolist() if state.mdp.labels else []
         novelty[row, : len(labels)] = rates.new_tensor([1 / (1 + runs[state.mdp.labels[n]]) for n in labels])
     return novelty * state.open

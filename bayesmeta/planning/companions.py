@@ -113,6 +113,11 @@ class Companions:
     _tables: dict[int, _Table | None] = field(default_factory=dict)
     _stakes: dict[int, Tensor] = field(default_factory=dict)
 
+    @property
+    def tabulated(self) -> int:
+        """How many options it has had to look up."""
+        return len(self._tables)
+
     def likelihoods(self, sets: Tensor, options: Tensor, outcomes: Tensor) -> Tensor:
         """`[B, K]` in those `sets [B]`, of the `outcomes` of `options`; all zero where they aren't at hand."""
         logs = self.tables.weights.new_empty(len(sets), self.worlds.shape[1])

@@ -12,6 +12,7 @@ from ..core.estimates import Estimate, Values
 from ..core.history import Label
 from ..core.objectives import Objective
 from ..core.seeds import derive
+from ..inference.batched.guesses import Guesses
 from ..inference.batched.state import State
 from ..inference.belief import Belief
 from ..inference.sampling import WORK
@@ -23,6 +24,10 @@ from .rollout_batch import NO_STEP, STOP_STEP, Stops
 from .rollouts import RolloutEstimator, group_size
 
 MAX_FIXED_STEPS, REPEATED = 64, 3
+# Plans that are cut short are poor floors. So they may have only so many rollouts in a group, and go so far over their
+# work. Round robin, which needs the most steps, goes on for so many times longer than the rest.
+FEWEST, OVERDRAFT, LONGER = 2, 1.5, 3
+UNRATED = 0.6  # the share of a step's work that is left when nothing is rated
 ROUGHER = 8  # a floor of myopic VOC gets this many times less work than the value itself would
 
 
@@ -37,18 +42,21 @@ def fixed_plans(
     cycles = [labels, *labels[:REPEATED, None]] if len(labels) > 1 and state.done is None else [labels]
     if not labels.equal(declared := labels.sort().values):
         cycles.append(declared)
-    each = (len(cycles) + 2) * estimator.work(state).step
-    longest = min(
-        MAX_FIXED_STEPS, float(state.budget / costs.min()) + 1e-6, work / (BATCH_OVERHEAD + 4 * GROUPS * each)
-    )
-    longest = int(longest if state.done is None else min(longest, len(labels)))
-    settled = len(labels) == 1 and state.mdp.static and not estimator.objective.price  # all plans are the same
-    if longest < 2 or settled or effort.expired or estimator.objective.needs_proof:
+    mdp, step = state.mdp, estimator.work(state).step
+    if not (mdp.static or mdp.kernels_read_outcomes):  # a plan's rollouts then all share their calls
+        step -= Guesses.of(mdp).calls
+    each = (len(cycles) + 2) * step
+    most = MAX_FIXED_STEPS if state.done is None else min(MAX_FIXED_STEPS, len(labels))
+    most = int(most if mdp.problem.cost_reads_history else min(most, float(state.budget / costs.min()) + 1e-6))
+    length = int(min(most, OVERDRAFT * work / (BATCH_OVERHEAD + FEWEST * GROUPS * UNRATED * each)))
+    settled = len(labels) == 1 and mdp.static and not estimator.objective.price  # all plans are the same
+    if (longest := min(most, LONGER * length)) < 2 or settled or effort.expired or estimator.objective.needs_proof:
         return []
     macros = torch.stack([cycle.repeat(longest)[:longest] for cycle in cycles])
-    size, stops = min(64, max(1, group_size(work, each, longest))), Stops(lengths=range(1, longest + 1))
+    macros[1:, length:] = NO_STEP
+    size, stops = min(64, max(FEWEST, group_size(work, each, longest))), Stops(lengths=range(1, longest + 1))
     if len(labels) > 1:
-        greedy = replace(estimator, horizon=longest).greedy(state, min(size, 8), derive(seed, "greedy"), effort)
+        greedy = replace(estimator, horizon=length).greedy(state, min(size, 8), derive(seed, "greedy"), effort)
         macros = torch.cat([macros, labels.new_tensor([greedy + [NO_STEP] * (longest - len(greedy))])])
     scores = replace(estimator, horizon=0).run(state.take(0 * macros[:, 0]), macros, size, seed, effort, stops)
     gains, lengths = margin(scores.gains, 1.0).max(-1)

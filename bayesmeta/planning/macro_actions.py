@@ -20,6 +20,7 @@ from ..inference.batched.state import State
 from ..inference.utility_table import best_value
 from .base_policy import BasePolicy
 from .effort import BATCH_OVERHEAD, Effort
+from .routes import BETTER
 
 MacroAction = tuple[int, ...]  # label numbers
 
@@ -59,23 +60,25 @@ def _unlocking(
     root: State, objective: Objective, work: float, effort: Effort, uniforms: Callable[[int], Tensor]
 ) -> list[MacroAction]:
     """A beam search over histories that favours novelty: new offers first, then new counts of runs."""
-    state, work = root, max(work, MIN_UNLOCK_WORK)
+    menus = callable(root.mdp.problem.computations) or not root.fixed_decisions
+    state, work = root, max(work if menus else work / 2, MIN_UNLOCK_WORK)
     overdraft = -max(work, 20 * MIN_UNLOCK_WORK)  # for as long as each step unlocks something
     paths: list[MacroAction] = [()]
     offers_seen, counts_seen = set(_offers(root)[0]), set[Any]()
     found: list[tuple[float, MacroAction]] = []
+    at_first = dict(zip(root.actions.labels[0].tolist(), _prospects(root, objective)[0], strict=True))
     idle = 0  # steps since a computation or decision was last unlocked
     for _ in range(MAX_UNLOCK_DEPTH):
         rows, slots = state.open.nonzero().unbind(-1)
-        work -= len(rows) * root.mdp.work.step + BATCH_OVERHEAD
+        work -= len(rows) * root.mdp.belief_work.step + BATCH_OVERHEAD
         if not len(rows) or effort.expired or work < overdraft or idle > (MAX_IDLE if work > 0 else 0):
             break
         labels, uniform = state.actions.labels[rows, slots].tolist(), uniforms(len(rows))
         paths = [(*paths[row], label) for row, label in zip(rows.tolist(), labels, strict=True)]
         state = state.take(rows).drawn(slots, partial(torch.roll, uniform))
-        names_seen = {offer[:2] for offer in offers_seen}
+        names_seen, calls = {offer[:2] for offer in offers_seen}, root.mdp.python_work
         spent = _spent(state, root, paths).tolist()
-        prospects = (BasePolicy().rates(state, objective) * state.actions.costs).nan_to_num(0).tolist()
+        prospects = _prospects(state, objective)
         windfalls, proved = (state.best() - root.best()).tolist(), state.certified().tolist()
         novelty = []
         for row, (path, offers) in enumerate(zip(paths, _offers(state), strict=True)):
@@ -84,16 +87,22 @@ def _unlocking(
             for slot, (kind, number, *_) in new:
                 decision = kind == "decision" or proved[row]
                 promise = windfalls[row] if decision else prospects[row][slot]
-                if promise > 0 or proved[row]:
+                if promise > (0 if decision else BETTER * at_first.get(number, 0.0)) or proved[row]:
                     found.append((promise / spent[row], path if decision else (*path, number)))
             counts = {(path[-1], path.count(path[-1])), len(set(path))} - counts_seen
             counts_seen |= counts
             novelty.append((bool(new), bool(counts), len(set(path))))
+        work -= root.mdp.python_work - calls
         idle = 0 if {offer[:2] for offer in offers_seen} > names_seen else idle + 1
         beam = int(min(64, max(2, work / (8 * root.mdp.work.step * root.open.shape[1]))))
         kept = _most_novel(paths, novelty, beam)
         state, paths = state.take(root.ids.new_tensor(kept)), [paths[row] for row in kept]
     return list(dict.fromkeys(macro for _, macro in sorted(found, reverse=True)))[:MAX_MACROS]
+
+
+def _prospects(state: State, objective: Objective) -> list[list[float]]:
+    """What a run of each slot is worth."""
+    return (BasePolicy().rates(state, objective) * state.actions.costs).nan_to_num(0).tolist()
 
 
 def _most_novel(paths: list[MacroAction], novelty: list[tuple[bool, bool, int]], beam: int) -> list[int]:

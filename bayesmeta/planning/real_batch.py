@@ -36,7 +36,7 @@ class RealBatch(RolloutBatch):
     @property
     def rounds(self) -> float:
         steps = (self.step + len(self.estimator.pending)) * self.estimator.agent.overhead(self.simulator)
-        return steps + 2 * (self.outcomes.calls - self._calls)
+        return steps + 2 * (self.outcomes.calls + self.companions.tabulated - self._calls)
 
     def begin(self, origins: State, rows: Tensor) -> State:
         origins = replace(origins, nodes=None, paths=None) if origins.mdp.static else origins
@@ -53,7 +53,7 @@ class RealBatch(RolloutBatch):
         count = len(simulator.population.worlds)
         draws, self.places = (self.random.places * count + self.worlds).unique(return_inverse=True)
         self.outcomes = simulator.outcomes(tuple((draws % count).tolist()), self.random.seed + int(draws[-1]))
-        self._calls = self.outcomes.calls
+        self._calls = self.outcomes.calls + self.companions.tabulated
         self.taken, self.held = torch.zeros_like(self.gains[:, 0]), _decisions(origins)[rows]
         self.means = self.companions.means(self.chances, self.sets, simulator.utilities)
         if isinstance(origins.beliefs.scoring_rule, Quadratic):  # most of a gain is how far off the first estimate was
@@ -97,9 +97,11 @@ class RealBatch(RolloutBatch):
     def _one_off(self, state: State, slots: Tensor) -> tuple[State, Tensor]:
         """The next states, and the likelihoods on the companions."""
         ids, beliefs, seed = state.ids, required(state.beliefs, Tabulated), self.outcomes.seed + self.step
-        options, shown, seen, likelihoods = self.simulator.one_offs.stepped(
+        runner, calls = self.simulator.one_offs, self.simulator.one_offs.calls
+        options, shown, seen, likelihoods = runner.stepped(
             state, slots, self.companions, self.sets[ids], self.true[ids], seed
         )
+        self.outcomes.calls += runner.calls - calls
         shaped = replace(state)
         vars(shaped)["actions"] = state.actions._replace(options=options[:, None].expand_as(state.open))
         return shaped.advanced(slots, beliefs.reweighted(seen.to(beliefs.weights.dtype)), shown), likelihoods

@@ -1,15 +1,18 @@
 """Sampled rollouts: run a macro-action, then a base policy, and score what it gained."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import wraps
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from ..episodes import HALT, MAX_STEPS, CommonRandomNumbers, play
 from ..inference.batched.base import Work
+from ..inference.batched.guesses import Guesses
 from ..inference.batched.likelihoods import Tabulated
 from ..inference.batched.state import State
 from .effort import BATCH_OVERHEAD, Effort
@@ -18,6 +21,8 @@ from .real_batch import RealBatch, still_offered
 from .rollout_batch import OWN_STOP, Continuation, RolloutBatch, Stops
 
 MAX_GROUP_SIZE = 4_096
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def on_particles(state: State) -> bool:
@@ -39,6 +44,17 @@ class Scores(NamedTuple):
     lengths: list[float]  # the same under each stopping rule
     work: float  # the numbers touched
     complete: bool  # False if the deadline stopped some early
+
+
+def _audited(method: Method) -> Method:
+    """Where functions read the history, its rollouts use `Guesses`, and begin again if one proves wrong."""
+
+    @wraps(method)
+    def audited(self: Any, origins: State, *args: Any, **kwargs: Any) -> Any:
+        call = lambda: method(self, origins.summarised(), *args, **kwargs)
+        return call() if origins.mdp.static else Guesses.of(origins.mdp).audited(call)
+
+    return cast(Method, audited)
 
 
 @dataclass(frozen=True)
@@ -64,15 +80,17 @@ class RolloutEstimator(Continuation):
 
     def work(self, state: State) -> Work:
         """The counts for one rollout from `state`."""
+        whole = state.mdp.work if state.mdp.static else Guesses.of(state.mdp).work
         if not on_particles(state):
-            return state.mdp.work
+            return whole
         one, offered = state.take(state.ids[:1] * 0), state.mdp.root_actions.labels.shape[1]
         simulator = self.simulator_of(one)
         own = self.agent.work(simulator, one, offered, self.base_policy)
-        counts = zip(state.mdp.work, state.beliefs.work(offered), own, strict=True)
+        counts = zip(whole, state.beliefs.work(offered), own, strict=True)
         size, update, step = (total - root + own for total, root, own in counts)
         return Work(int(size + simulator.companions(one) / 4), update, step + simulator.outcome_work(one))
 
+    @_audited
     def run(
         self, origins: State, macros: Tensor, size: int, seed: int, effort: Effort, stops: Stops = OWN_STOP
     ) -> Scores:
@@ -103,6 +121,7 @@ class RolloutEstimator(Continuation):
         work, means = steps * self.work(origins).step + batches * BATCH_OVERHEAD, _controlled(plain, control).mean(2).mT
         return Scores(means, steps / len(rollouts), lengths.tolist(), work, complete)
 
+    @_audited
     def misses(self, origin: State, plan: Tensor, size: int, seed: int, effort: Effort) -> Tensor:
         """`[GROUPS]`, on particles, the agent's squared errors in the utilities after a fixed `plan [L]`."""
         draws = torch.arange(GROUPS * size, device=origin.ids.device)
@@ -122,6 +141,7 @@ class RolloutEstimator(Continuation):
         scales = leads.square().mean(0).sqrt() - leads.mean(0).clamp_max(0)  # so hopeless decisions count for little
         return (errors / scales.clamp_min(1e-300)).square().sum(-1).view(GROUPS, size).mean(-1)
 
+    @_audited
     def greedy(self, origin: State, size: int, seed: int, effort: Effort) -> list[int]:
         """A fixed plan: at each step, the label number that gains most for its cost over all of some rollouts."""
         draws, plan = torch.arange(GROUPS * size, device=origin.ids.device), list[int]()

@@ -46,7 +46,7 @@ MAX_DOUBTS = 16  # unless the choice is to stop
 # The most true worlds that are drawn, and the most numbers in them.
 MAX_WORLDS, MAX_WORLD_NUMBERS = 2**18, 2**21
 # Past so many listed worlds, rollouts of a problem with few decisions run on draws of them.
-MAX_LISTED, MAX_LISTED_BLIND = 2**16, 2**10
+MAX_LISTED, MAX_LISTED_BLIND, MAX_LISTED_ANEW = 2**16, 2**10, 2**12
 # Under a deadline, drawing them may take this share of the time.
 DRAWING = 0.4
 
@@ -92,12 +92,14 @@ def plan_by_sampling(fantasies: Fantasies, objective: Objective, effort: Effort,
 def _instead_of_listed(root: State, belief: Belief, objective: Objective, seed: int) -> tuple[State, Population] | None:
     """A root on particles and its true worlds, if the listed worlds are too many to find a plan on.
 
-    A thousand are too many if steps tell only together, since no rating then leads to a plan.
+    A thousand are too many if steps tell only together, since no rating then leads to a plan. A few thousand are if
+    kernels read the history, since each new one is tabulated anew.
     """
     listed = required(root.beliefs, Tabulated).tables.population
     if root.beliefs.scoring_rule or objective.needs_proof or root.means.shape[1] > FEW:
         return None
-    if len(listed.worlds) <= MAX_LISTED and (len(listed.worlds) <= MAX_LISTED_BLIND or not tell_together(root)):
+    most = MAX_LISTED_ANEW if belief.problem.kernel_reads_history else MAX_LISTED
+    if len(listed.worlds) <= most and (len(listed.worlds) <= MAX_LISTED_BLIND or not tell_together(root)):
         return None
     return _root_on(_islands_of(listed, 4_096, seed), belief, objective, seed), _islands_of(listed, MAX_WORLDS, seed)
 

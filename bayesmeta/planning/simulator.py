@@ -81,7 +81,7 @@ class Simulator:
 
     @cached_property
     def one_offs(self) -> OneOffs:
-        return OneOffs(self.tables.program, self._thinned[0].population.worlds, len(self.tables.recipes[0][1]))
+        return OneOffs(self.tables.program, self._thinned[0].population.worlds)
 
     def likelihood_work(self, state: State) -> float:
         """What the weighted agent's update counts as, where it can't look its likelihoods up."""

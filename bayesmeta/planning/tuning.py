@@ -11,6 +11,7 @@ from torch import Tensor
 from ..core.objectives import Objective
 from ..core.seeds import derive
 from ..episodes import MAX_STEPS
+from ..inference.batched.guesses import Guesses
 from ..inference.batched.likelihoods import FEW_DIMENSIONS, Tables, Tabulated
 from ..inference.batched.state import State
 from ..voc.blinkered import on_short_lattices
@@ -18,10 +19,10 @@ from .agents import GAUSSIAN
 from .base_policy import BasePolicy, delay_of
 from .effort import BATCH_OVERHEAD, Effort
 from .induction import chained, induced
-from .one_offs import CALL
 from .race import BEHIND, GROUPS, OVERRULE, margin, race
 from .rollout_batch import Stops
 from .rollouts import RolloutEstimator, group_size, on_particles
+from .routes import Routes
 from .signals import tabulated_faithfully
 from .simulator import BLIND, Simulator
 
@@ -98,8 +99,12 @@ def _estimators(
 ) -> list[RolloutEstimator]:
     """Each base policy with each kind of agent that may suit, the default first."""
     policies = _family(root, objective)[: 2 if on_particles(root) else None]  # whose noise would hide finer points
+    if not root.mdp.static and root.open.any():
+        routes = Routes(BasePolicy().after_tolls)
+        if routes.found(root, effort.share(0.4)) and not objective.needs_proof:
+            policies = [own if own.guide == "information" else replace(own, routes=routes) for own in policies]
     if root.mdp.problem.kernel_reads_history and root.fixed_decisions and root.open.any() and not objective.needs_proof:
-        delay = delay_of(root, policies[0], objective)
+        delay = delay_of(root, replace(policies[0], routes=None), objective)
         policies.insert(int(not delay), replace(policies[0], delay=delay or 1))
     plain = family = [RolloutEstimator(objective, policy, simulator=simulator, pending=pending) for policy in policies]
     rivals, curved = [], False
@@ -164,15 +169,17 @@ def tuned(
     work *= effort.sharing * (longest >= 3 or family[0].agent != family[-1].agent)
     fewest = 256 if objective.needs_proof or long else 8
     horizon = int(max(fewest, min(MAX_STEPS, work / (BATCH_OVERHEAD + GROUPS * steps[0]))))
-    if not objective.price and horizon < longest < math.inf and root.mdp.problem.repeat and not long:
+    repeatable = root.mdp.problem.repeat and root.mdp.static and not long
+    if not objective.price and horizon < longest < math.inf and repeatable:
         return family[0], longest
     no_macro, weights = root.ids.new_zeros(1, 0), [_cost_weights(own, root) for own in family]
     piloting = Stops(weights[0][:1] if len(weights[0]) == 1 else weights[0][-3:-2])  # one that doesn't stop at once
     pilot = replace(family[0], horizon=horizon).run(root, no_macro, 1, derive(seed, "pilot"), effort, piloting)
-    for size in (2, 4, 8) if root.mdp.problem.kernel_reads_history else ():
-        before, steps = steps[0], [estimator.work(root).step for estimator in family]
-        # Steps get cheaper while the same kernels come up again.
-        if (steps[0] > 0.7 * before and not (root.mdp.one_offs and steps[0] < CALL)) or effort.expired:
+    for size in () if root.mdp.static else (4, 8, 0):
+        # Steps get cheaper as the same kernels come up again.
+        steps, work = [estimator.work(root).step for estimator in family], max(work - pilot.work, work / 2)
+        settled, dear = Guesses.of(root.mdp).calls < steps[0] / 2, GROUPS * size * pilot.steps * steps[0] > 2 * work
+        if not size or settled or dear or effort.expired:
             break
         horizon = int(max(fewest, min(MAX_STEPS, work / (BATCH_OVERHEAD + GROUPS * steps[0]))))
         estimator = replace(family[0], horizon=horizon)

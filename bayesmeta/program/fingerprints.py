@@ -224,17 +224,5 @@ class Fingerprints:
         return key
 
 
-def steps_read(program: Program, computation: Label, history: History) -> tuple[set[int], set[Label]]:
-    """The steps that a kernel asks `history` for in one world, and the computations whose outcomes it asks for."""
-    watched = _Watched(history)
-    with sandbox(0, program.device):
-        recording = Recording(program)
-        recording.run(lambda: program.problem.run_kernel(recording.theta, computation, watched))
-    if watched.read_whole or recording.steered or ("computations",) in watched.questions:
-        return set(range(len(history))), set()
-    asked = lambda kind: {question[1] for question in watched.questions if question[0] == kind}
-    return {step + len(history) * (step < 0) for step in asked("step")}, asked("outcomes")
-
-
 def _answers(history: History, questions: tuple[Question, ...]) -> Hashable:
     return tuple(_ANSWERS[kind](history, *details) for kind, *details in questions)

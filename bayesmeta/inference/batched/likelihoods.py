@@ -6,7 +6,7 @@
 import hashlib
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 from typing import Any, Self
 
 import torch
@@ -139,8 +139,7 @@ class Tables:
         self._set_stakes(UtilityTable.of(program, population.worlds, history))
         self.recipes: list[tuple[Label, History]] = []
         self._numbers: dict[Any, int] = {}
-        capacity = max(16, TABLE_CACHE_BYTES // (len(self.weights) * STAND_IN_OUTCOMES * 16))
-        self.likelihood = lru_cache(capacity if program.problem.kernel_reads_history else None)(self._likelihood)
+        self._likelihoods: dict[int, LikelihoodTable] = {}
         self.layout: Callable[[int], Layout] = cache(lambda option: program.layout(*self.recipes[option]))
         self._held = 0
         self._joins: dict[Any, tuple[Tensor, Tensor]] = {}
@@ -191,10 +190,21 @@ class Tables:
         if key not in self._numbers:
             self._numbers[key] = len(self.recipes)
             self.recipes.append((computation, history))
+            if self.program.problem.kernel_reads_history:
+                self._keep(self._numbers[key], table)
         return self._numbers[key]
 
-    def _likelihood(self, option: int) -> LikelihoodTable:
-        return LikelihoodTable(self._tabulate(*self.recipes[option]), self.weights)
+    def likelihood(self, option: int) -> LikelihoodTable:
+        return self._likelihoods.get(option) or self._keep(option, self._tabulate(*self.recipes[option]))
+
+    def _keep(self, option: int, table: KernelTable) -> LikelihoodTable:
+        """Kernels that read the history have no end, so the oldest of their tables make room."""
+        kept = self._likelihoods
+        if self.program.problem.kernel_reads_history and len(kept) > max(
+            16, TABLE_CACHE_BYTES // (2 * table.probs.nbytes)
+        ):
+            del kept[next(iter(kept))]
+        return kept.setdefault(option, LikelihoodTable(table, self.weights))
 
     def simulate(self, option: int, rows: Tensor, seed: int) -> Tensor:
         """`[B, W]`, what the user's kernel really shows in the worlds at `rows [B]`."""

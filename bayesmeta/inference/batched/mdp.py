@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -17,21 +17,23 @@ from ...core.outcomes import Layout
 from ...core.outlines import from_outline
 from ...core.seeds import derive
 from ...program.fingerprints import Fingerprints
+from ...program.pasts import Formula, formula_of
 from ...program.runner import Program
 from .base import BeliefBatch, Keyed, Keyer, Work, required
 from .likelihoods import Tabulated
 from .parts import Factored
 
-MAX_CACHED_NODES = 100_000
+MAX_CACHED_NODES, MAX_FORMULAS = 100_000, 48
 # Outcomes averaged for a myopic value that has to be sampled because the decisions depend on them.
 SAMPLED_OUTCOMES = 16
 # What one call in Python counts as, in numbers touched; and what one run of a Pyro program does.
 PYTHON_CALL, PYRO_RUN = 3_000, 200_000
+MENU_CALLS = 12  # to build a history and ask about it
 
 Result = TypeVar("Result")
 
 
-class _Uncovered(Exception):
+class Uncovered(Exception):
     """Abandons the work in `attempt`."""
 
 
@@ -42,7 +44,7 @@ def attempt(work: Callable[[], Result]) -> Result | Declined:
     """
     try:
         return work()
-    except _Uncovered as error:
+    except Uncovered as error:
         return Declined(str(error))
 
 
@@ -62,16 +64,21 @@ class MetaMDP:
         self.program, self.problem, self.beliefs, self.device = program, problem, root, program.device
         self._fingerprints = Fingerprints(program, len(history))
         self._options: dict[Hashable, int] = {}
-        self._histories = self._analysed = self.asked = self.recalled = 0
+        self._histories = 0.0  # whose kernels were asked for; one kernel is its share of a history
+        self._analysed = self.asked = self.recalled = self.calls = 0
+        self.costs_read_outcomes = False
+        self.memory: Any = None  # where rollouts keep their `Guesses`
         self.outlines: dict[tuple[int, int, int], int] = {}  # from an outline, label and option to the next outline
-        self.outlined: dict[int, Node] | None = {}  # a node for each outline, until some function reads an outcome
+        self.outlined: dict[int, Node] | None = {}  # a node for each outline, until a menu reads an outcome
         self.labels: list[Label] = []
         self._label_keys: list[int] = []
         self._nodes: dict[int, Node] = {}
         self._keyers: dict[bool, Keyer] = {}
         self.one_offs = False  # whether kernels never recur, so that an option only stands for a like one
         self._forms: dict[Label, dict[Layout, int]] = defaultdict(dict)
-        self.root = Node(self, history)
+        self._formulas: dict[tuple[Label, int], tuple[History, Formula | None]] = {}  # a held history keeps its id
+        self.root = Node(self, None)
+        self.root.history = history
         self.static = not problem.reads_history
 
     @cached_property
@@ -93,15 +100,15 @@ class MetaMDP:
 
     def _covered(self, computations: Sequence[Label], history: History) -> list[int]:
         if isinstance(options := self.beliefs.options(computations, history), Declined):
-            raise _Uncovered(f"The closed form ends at a later history ({options.reason}).")
+            raise Uncovered(f"The closed form ends at a later history ({options.reason}).")
         return options
 
     def options(self, computations: Sequence[Label], history: History) -> list[int]:
         """The options that `computations` are at `history`, analysing only the kernels that are new."""
         if not self.problem.kernel_reads_history:
             return self._covered(computations, history)
+        self._histories += len(computations) / max(1, len(self.labels) if len(computations) == 1 else len(computations))
         if self.one_offs:
-            self._histories += 1
             return [self._standing_for(computation, history) for computation in computations]
         keys = dict(zip(computations, self._fingerprints.of(computations, history), strict=True))
         new = [computation for computation, key in keys.items() if key not in self._options]
@@ -112,7 +119,7 @@ class MetaMDP:
                 self._options[keys[computation]] = option
             else:
                 self._fingerprints.unread = None
-        self._histories, self._analysed = self._histories + 1, self._analysed + len(new)
+        self._analysed += len(new)
         return [found[c] if c in found else self._options[key] for c, key in keys.items()]
 
     def of_form(self, computation: Label, history: History, layout: Layout) -> int:
@@ -121,8 +128,23 @@ class MetaMDP:
             forms[layout] = self._covered([computation], history)[0]
         return forms[layout]
 
+    def formula(self, computation: Label, history: History) -> Formula | None:
+        """How a kernel reads the outcomes since the root."""
+        if (key := (computation, id(history))) not in self._formulas:
+            self._fingerprints.runs += 1
+            self._formulas = self._formulas if len(self._formulas) < MAX_CACHED_NODES else {}
+            self._formulas[key] = history, formula_of(self.program, computation, history, len(self.root.history))
+        return self._formulas[key][1]
+
     def _standing_for(self, computation: Label, history: History) -> int:
-        """The first option of `computation` that showed anything."""
+        """The first option of `computation` with the same formula, or else the first that showed anything."""
+        formula = self.formula(computation, history)
+        if (key := formula and (computation, formula.digest)) in self._options:
+            return self._options[key]
+        if key and len(self._options) < MAX_FORMULAS:
+            option = self._options[key] = self._covered([computation], history)[0]
+            self._forms[computation].setdefault(self.beliefs.layout(option), option)
+            return option
         showing = next((option for layout, option in self._forms[computation].items() if layout.width), None)
         if showing is None:
             return self.of_form(computation, history, self.program.layout(computation, history))
@@ -134,18 +156,33 @@ class MetaMDP:
         return self.one_offs or self._fingerprints.unread is None
 
     @property
-    def work(self) -> Work:
-        """The numbers touched for one state, with its calls to the user's functions. Planning counts effort in them."""
+    def python_work(self) -> float:
+        """What all the calls to the user's functions have counted as."""
+        return PYTHON_CALL * self.calls + self._kernel_work
+
+    @property
+    def _kernel_work(self) -> float:
+        size = self.beliefs.work(1).size if self._analysed else 0
+        return PYRO_RUN * (2 * self._fingerprints.runs + 8 * self._analysed) + 1_000 * size * self._analysed
+
+    @property
+    def belief_work(self) -> Work:
+        """The numbers touched for one state, with its keys, budget and other bookkeeping."""
         offered = self.root_actions.labels.shape[1]
         size, update, step = self.beliefs.work(offered)
-        if callable(self.problem.decisions) and not self.beliefs.exact:  # every third step or so builds all children
-            step += offered * (10 * PYTHON_CALL + update) / 3 * (SAMPLED_OUTCOMES if self.outlined is None else 0.2)
+        if callable(self.problem.decisions) and not self.beliefs.exact and self.outlined is None:
+            step += offered * (10 * PYTHON_CALL + update) / 3 * SAMPLED_OUTCOMES  # every third step builds all children
+        return Work(size, update + 120, step + 1_000)
+
+    @property
+    def work(self) -> Work:
+        """The same, with its calls to the user's functions. Planning counts effort in them."""
+        size, update, step = self.belief_work
         if not self.static:
-            kernels = PYRO_RUN * (self._fingerprints.runs + 8 * self._analysed) + 1_000 * size * self._analysed
-            asked = 1 - self.recalled / (self.recalled + self.asked + 1)
-            step += (2 + asked * (8 + offered)) * PYTHON_CALL + asked * kernels / max(1, self._histories)
+            offered, asked = self.root_actions.labels.shape[1], 1 - self.recalled / (self.recalled + self.asked + 1)
+            step += (2 + asked * (8 + offered)) * PYTHON_CALL + asked * self._kernel_work / max(1, self._histories)
             size, update = size + 100, update + 2 * PYTHON_CALL
-        return Work(size, update + 120, step + 1_000)  # with each row's keys, budget and other bookkeeping
+        return Work(size, update, step)
 
     def children(
         self, nodes: np.ndarray, paths: Tensor, labels: Tensor, options: Tensor, outcomes: Tensor
@@ -156,11 +193,15 @@ class MetaMDP:
         if len(self.outlines) > MAX_CACHED_NODES:
             self.outlined = None
         children, outlines, outlined = np.empty(len(nodes), dtype=object), self.outlines, self.outlined is not None
-        steps = zip(nodes, paths.tolist(), labels.tolist(), options.tolist(), outcomes.tolist(), strict=True)
-        for row, (parent, path, number, option, outcome) in enumerate(steps):
-            outline = outlines.setdefault((parent.outline, number, option), len(outlines) + 1) if outlined else 0
-            self.recalled += path in self._nodes
-            children[row] = self._nodes.setdefault(path, Node(self, (parent, number, option, outcome), outline))
+        steps = zip(nodes, labels.tolist(), options.tolist(), outcomes.tolist(), strict=True)
+        for row, (path, step) in enumerate(zip(paths.tolist(), steps, strict=True)):
+            if (child := self._nodes.get(path)) is None or child.step[2] != step[2]:  # type: ignore[index]
+                key = step[0].outline, step[1], step[2]
+                outline = outlines.setdefault(key, len(outlines) + 1) if outlined else 0
+                child = self._nodes[path] = Node(self, step, outline)
+            else:
+                self.recalled += 1
+            children[row] = child
         return children
 
     def actions(self, nodes: Collection["Node"]) -> ActionSet:
@@ -204,79 +245,100 @@ class MetaMDP:
 class Node:
     """One history, and what the user's functions say of it. Everything is worked out on first use.
 
-    `tally` hashes the computations run since the root, in any order.
+    Its `step` is its parent, label number, option and flat outcome. Its *menu* is its computations and decisions.
     """
 
-    def __init__(self, mdp: MetaMDP, origin: History | tuple["Node", int, int, list[float]], outline: int = 0) -> None:
-        self.mdp, self._origin, self.outline = mdp, origin, outline
-        self.tally: int = 0 if isinstance(origin, History) else origin[0].tally + hash((origin[1], 0)) % 2**48
+    def __init__(self, mdp: MetaMDP, step: tuple["Node", int, int, list[float]] | None, outline: int = 0) -> None:
+        self.mdp, self.step, self.outline = mdp, step, outline
 
-    @property
+    def steps(self) -> list[tuple["Node", int, int, list[float]]]:
+        """Those since the root, the latest first."""
+        steps, node = [], self
+        while node.step:
+            steps.append(node.step)
+            node = node.step[0]
+        return steps
+
+    @cached_property
     def history(self) -> History:
-        unbuilt, node = [], self
-        while not isinstance(node._origin, History):
-            unbuilt.append(node._origin)
-            node = node._origin[0]
-        history = node._origin
-        if unbuilt:
-            layout, labels = self.mdp.beliefs.layout, self.mdp.labels
-            history += [(labels[n], layout(option).restore(shown)) for _, n, option, shown in reversed(unbuilt)]
-            self._origin = history
-        return history
+        unbuilt, node, layout, labels = [], self, self.mdp.beliefs.layout, self.mdp.labels
+        while node.step and "history" not in vars(node):
+            node, number, option, shown = node.step
+            unbuilt.append((labels[number], layout(option).restore(shown)))
+        return History._of([*node.history, *reversed(unbuilt)])
 
     def latest(self, count: int) -> list[int]:
         """The label numbers of the last `count` steps, the latest first, padded with -1."""
         numbers, node = list[int](), self
-        while len(numbers) < count and not isinstance(node._origin, History):
-            node, number = node._origin[:2]
+        while len(numbers) < count and node.step:
+            node, number = node.step[:2]
             numbers.append(number)
         if len(numbers) < count:
             numbers += [self.mdp.number(c) for c, _ in node.history[len(numbers) - count :]][::-1]
         return numbers + [-1] * (count - len(numbers))
 
-    @cached_property
+    @property
     def _like(self) -> "Node":
-        """The first node with this outline, if no function of the history has been seen to read an outcome."""
+        """The first node with this outline, if no menu has been seen to read an outcome."""
         mdp = self.mdp
         if mdp.outlined is None or self is mdp.root:
             return self
-        if self.outline in mdp.outlined:
-            mdp.recalled += 1
-            return mdp.outlined[self.outline]
-        self._offers  # noqa: B018  # first, as that is when the kernels are asked
-        if mdp.kernels_read_outcomes or isinstance(
-            from_outline(self._ask, self.history, len(mdp.root.history)), Declined
-        ):
-            mdp.outlined, mdp.recalled = None, 0
-            return self
+        if (like := mdp.outlined.get(self.outline)) is not None:
+            return like
+        if callable(mdp.problem.computations) or callable(mdp.problem.decisions):
+            if isinstance(menu := from_outline(self._ask, self.history, len(mdp.root.history)), Declined):
+                mdp.outlined, mdp.recalled = None, 0
+                return self
+            self._menu = menu
         return mdp.outlined.setdefault(self.outline, self)
 
-    def _ask(self, history: History) -> None:
+    def _ask(self, history: History) -> tuple[tuple[Label, ...], tuple[Label, ...]]:
         problem = self.mdp.problem
-        problem.costs_of(problem.available(history), history)
-        problem.decisions_at(history)
+        menu = problem.available(history), problem.decisions_at(history) if callable(problem.decisions) else ()
+        self.mdp.calls += MENU_CALLS + sum(map(len, menu)) // 2
+        return menu
+
+    @cached_property
+    def _menu(self) -> tuple[tuple[Label, ...], tuple[Label, ...]]:
+        return self._ask(self.history)
 
     @property
+    def available(self) -> tuple[Label, ...]:
+        return self._like._menu[0]
+
+    @cached_property
     def offers(self) -> np.ndarray:
         """A row of label number, option and cost for each available computation."""
-        return self._like._offers
+        mdp, like = self.mdp, self._like
+        if like is self or mdp.kernels_read_outcomes or mdp.costs_read_outcomes:
+            return self._offers
+        mdp.recalled += 1
+        offers = like._offers  # first, as that is when the kernels and costs are asked
+        return self._offers if mdp.kernels_read_outcomes or mdp.costs_read_outcomes else offers
 
     @cached_property
     def _offers(self) -> np.ndarray:
-        mdp, history = self.mdp, self.history
+        mdp, history, available = self.mdp, self.history, self.available
         mdp.asked += 1
-        available = mdp.problem.available(history)
-        costs = mdp.program.fixed_costs or mdp.problem.costs_of(available, history)
+        costs = mdp.program.fixed_costs or self._costs(available)
         prices = costs.values() if len(costs) == len(available) else map(costs.__getitem__, available)
         columns = mdp.numbers(available), mdp.options(available, history), prices
         return np.stack([np.fromiter(column, float, len(available)) for column in columns], 1)
 
+    def _costs(self, available: Sequence[Label]) -> dict[Label, float]:
+        mdp, ask = self.mdp, partial(self.mdp.problem.costs_of, available)
+        if self.step and mdp.problem.cost_reads_history and not mdp.costs_read_outcomes:
+            if not isinstance(costs := from_outline(ask, self.history, len(mdp.root.history)), Declined):
+                return costs
+            mdp.costs_read_outcomes, mdp.recalled = True, 0
+        return ask(self.history)
+
     @cached_property
-    def decisions(self) -> list[int]:
+    def decisions(self) -> tuple[int, ...]:
         """The columns of the decisions open here, when those depend on the history."""
-        if (mdp := self.mdp).outlined and (like := mdp.outlined.get(self.outline, self)) is not self:
+        if (like := self._like) is not self:
             return like.decisions
-        return required(mdp.beliefs, Tabulated).tables.decision_columns(mdp.problem.decisions_at(self.history))
+        return tuple(required(self.mdp.beliefs, Tabulated).tables.decision_columns(self._menu[1]))
 
     @cached_property
     def proof(self) -> Label | None:

@@ -30,7 +30,9 @@ from .base import (
     padded,
     required,
 )
+from .guesses import Guesses, Refuted
 from .mdp import SAMPLED_OUTCOMES, ActionSet, MetaMDP
+from .summaries import Summary
 
 # The numbers in the beliefs that such values build at once.
 MAX_CHILD_NUMBERS = 2**23
@@ -45,6 +47,7 @@ class State:
         ids: `[B]`, the episode that each row belongs to.
         done: `[B, M]`, the slots used up, when computations run once and the action set is otherwise fixed.
         nodes: Each row's `Node`, when histories are followed; `paths [B, 2]` hash them with and without order.
+        summary: Only in rollouts, whose kernels and costs then come from `Guesses`.
     """
 
     mdp: MetaMDP
@@ -54,6 +57,7 @@ class State:
     done: Tensor | None = None
     nodes: np.ndarray | None = None
     paths: Tensor | None = None
+    summary: Summary | None = None
 
     @classmethod
     def stopped(cls, program: Program, beliefs: BeliefBatch, history: History) -> "State":
@@ -76,6 +80,12 @@ class State:
         """This root, keeping the history of each row from here on."""
         return replace(self, nodes=np.array([self.mdp.root]), paths=self.ids.new_zeros(1, 2))
 
+    def summarised(self) -> "State":
+        """This state for rollouts, which must be run through `Guesses.audited`."""
+        if self.mdp.static or self.nodes is None or self.summary is not None:
+            return self
+        return replace(self, summary=Guesses.of(self.mdp).summary(self.nodes))
+
     def __len__(self) -> int:
         return len(self.budget)
 
@@ -87,7 +97,11 @@ class State:
     def take(self, rows: Tensor) -> "State":
         nodes = None if self.nodes is None else self.nodes[rows.cpu().numpy()]
         done, paths = (None if x is None else x.index_select(0, rows) for x in (self.done, self.paths))
-        return State(self.mdp, self.beliefs.take(rows), self.budget[rows], self.ids[rows], done, nodes, paths)
+        summary = self.summary and self.summary.take(rows)
+        own = State(self.mdp, self.beliefs.take(rows), self.budget[rows], self.ids[rows], done, nodes, paths, summary)
+        if summary and (actions := vars(self).get("actions")):
+            vars(own)["actions"] = actions if len(actions.labels) == 1 else ActionSet(*(x[rows] for x in actions))
+        return own
 
     def repeated(self, rows: Tensor) -> "State":
         """Copies of `rows`, as new episodes numbered from 0."""
@@ -110,7 +124,9 @@ class State:
 
     @cached_property
     def actions(self) -> ActionSet:
-        return self.mdp.root_actions if self.mdp.static or self.nodes is None else self.mdp.actions(self.nodes)
+        if self.mdp.static or self.nodes is None:
+            return self.mdp.root_actions
+        return Guesses.of(self.mdp).actions(self.nodes, self.summary) if self.summary else self.mdp.actions(self.nodes)
 
     @cached_property
     def open(self) -> Tensor:
@@ -141,16 +157,19 @@ class State:
 
     def advanced(self, slots: Tensor, beliefs: BeliefBatch, outcomes: Tensor) -> "State":
         """The states after running `slots`, given the beliefs that `outcomes` led to."""
-        actions, nodes, paths = self.actions, self.nodes, self.paths
+        actions, nodes, paths, summary = self.actions, self.nodes, self.paths, self.summary
         done = None if self.done is None else self.done.scatter(1, slots[:, None], True)
         if paths is not None:
-            labels = self.at(actions.labels, slots)
-            step = mix(row_keys(outcomes) + labels.new_tensor(self.mdp.label_keys)[labels])
+            labels, shown = self.at(actions.labels, slots), row_keys(outcomes)
+            if summary and nodes is not None and not Guesses.of(self.mdp).audit(nodes, summary, labels):
+                raise Refuted
+            summary = summary and summary.after(labels, shown)
+            step = mix(shown + labels.new_tensor(self.mdp.label_keys)[labels])
             paths = torch.stack([mix(paths[:, 0] + step), paths[:, 1] + step], -1)
             if nodes is not None:
                 nodes = self.mdp.children(nodes, paths[:, 0], labels, self.at(actions.options, slots), outcomes)
         budget = (self.budget - self.at(actions.costs, slots)).clamp_min(0)
-        return State(self.mdp, beliefs, budget, self.ids, done, nodes, paths)
+        return State(self.mdp, beliefs, budget, self.ids, done, nodes, paths, summary)
 
     def updated(self, slots: Tensor, outcomes: Tensor) -> "State":
         return self.advanced(slots, self.beliefs.updated(self.at(self.actions.options, slots), outcomes), outcomes)
@@ -191,11 +210,12 @@ class State:
         """`[B, D]` each decision's place in its row's list (D if absent), when decisions depend on history."""
         if self.fixed_decisions or self.nodes is None:
             return None
-        columns = [node.decisions for node in self.nodes]
-        ranks = np.full((len(self), len(self.beliefs.decisions)), np.inf)
-        for row, own in enumerate(columns):
-            ranks[row, own] = range(len(own))
-        return torch.from_numpy(ranks).to(self.ids.device)
+        menus: dict[tuple[int, ...], int] = {}
+        places = [menus.setdefault(node.decisions, len(menus)) for node in self.nodes]
+        ranks = np.full((len(menus), len(self.beliefs.decisions)), np.inf)
+        for row, own in enumerate(menus):
+            ranks[row, list(own)] = range(len(own))
+        return torch.from_numpy(ranks[places]).to(self.ids.device)
 
     def _open_only(self, measure: Callable[[], Tensor], closed: Any) -> Tensor:
         ranks = self._ranks  # first, as it may add decisions
