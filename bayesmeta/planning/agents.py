@@ -66,4 +66,24 @@ class Gaussian(Agent):
         return simulator.missed(state)
 
 
-WEIGHTED, GAUSSIAN = Weighted(), Gaussian()
+class InParts(Agent):
+    """Separate weights on each part of the world. On later particles that show no parts, it is Gaussian."""
+
+    sees_bundles = True
+
+    def seen(self, simulator: Simulator, state: State) -> State:
+        return simulator.mean_field(state) if simulator.parts else simulator.gaussian(state)
+
+    def work(self, simulator: Simulator, state: State, offered: int, policy: BasePolicy) -> Work:
+        size, update, step = super().work(simulator, state, offered, policy)
+        ahead = offered * simulator.parts.lookahead if simulator.parts and policy.guide == "myopic" else 0
+        return Work(size, update, step + ahead)
+
+    def overhead(self, simulator: Simulator) -> float:
+        return 2.0 + (2 * int(simulator.parts.likelihoods.vectors.sum()) if simulator.parts else 0)
+
+    def missed(self, simulator: Simulator, state: State) -> float:
+        return float(bool(simulator.parts and simulator.parts.together))
+
+
+WEIGHTED, GAUSSIAN, IN_PARTS = Weighted(), Gaussian(), InParts()

@@ -19,8 +19,10 @@ from ..inference.utility_table import UtilityTable
 from ..program.worlds import Worlds
 from .companions import COMPANION_NUMBERS, COMPANIONS, MAX_TABLES, Companions, Lookup, lookup_of
 from .linear_gaussian import LinearGaussian, LinearModel
+from .mean_field import MeanField
 from .one_offs import OneOffs
 from .outcomes import Outcomes
+from .part_tables import PartTables
 from .quasi import QuasiWeighted, quasi_likelihood
 from .race import GROUPS
 from .signals import tabulated_faithfully
@@ -45,6 +47,7 @@ class Simulator:
         self._quasi = cache(lambda option: quasi_likelihood(self.model.signal(option), self._thinned[1]))
         self._last: Companions | None = None
         self._agent: tuple[object, LinearGaussian | None] = None, None  # the last, as most rollouts start alike
+        self._marginals: tuple[Tensor, MeanField] | None = None
         self._outcome_work: float | None = None
         self._ranking = lru_cache(4)(lambda leader, columns: _ranked(self.utilities[:, :columns], leader))
         self._utilities = self.population.weights.new_zeros(len(self.population.worlds), 0)
@@ -99,6 +102,18 @@ class Simulator:
             size, agent = self.model.size, LinearGaussian.like(self.model, first)
             self._agent = size, agent
         return replace(state, beliefs=agent.take(places))
+
+    @cached_property
+    def parts(self) -> PartTables | None:
+        return PartTables.fitted(self.tables)
+
+    def mean_field(self, state: State) -> State:
+        """The states of an agent that keeps separate weights on the `parts`."""
+        assert self.parts is not None
+        firsts, places = _distinct(weights := required(state.beliefs, Tabulated).weights)
+        if self._marginals is None or not self._marginals[0].equal(weights[firsts]):
+            self._marginals = weights[firsts], MeanField.like(self.parts, weights[firsts])
+        return replace(state, beliefs=self._marginals[1].take(places))
 
     def missed(self, state: State) -> float:
         """The share of the gain from the computations of `state` that utilities taken to be linear would lose."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, compress, zip_longest
 
 import torch
@@ -15,7 +16,7 @@ from ..inference.batched.guesses import Guesses
 from ..inference.batched.likelihoods import FEW_DIMENSIONS, Tables, Tabulated
 from ..inference.batched.state import State
 from ..voc.blinkered import on_short_lattices
-from .agents import GAUSSIAN
+from .agents import GAUSSIAN, IN_PARTS
 from .base_policy import BasePolicy, delay_of
 from .effort import BATCH_OVERHEAD, Effort
 from .induction import chained, induced
@@ -32,6 +33,8 @@ SHAPED_WEIGHT, MAX_SHAPED = 0.36, 64  # the last is of computations times decisi
 PLAIN_DIMENSIONS = 2  # in so few, weights on particles are as good as the posterior
 NOISY_STAGES = ((0.6, 64), (0.0, 0), (0.4, 1_024))  # on particles, where a few rollouts tell nothing
 TRIAL_STEPS, CLEARER = 8, 0.98  # agents forecast after so many steps, and a rival must cut the errors to this
+PART_WORK, PAIR_WORK = 5e6, 5e4  # of tabulating parts: for each computation, and for it with each decision
+CHEAPER = 3  # an agent whose steps are so many times cheaper is kept unless another forecasts better
 # Each stage's share of the work, and the most rollouts in a group.
 STAGES = ((0.2, 16), (0.4, 128), (0.4, 1_024))
 
@@ -147,6 +150,29 @@ def _estimators(
     return family + gridded if listed else gridded + family[: 1 + bool(rivals)] + rivals[1:]
 
 
+def _with_parts(
+    others: Callable[[], list[RolloutEstimator]], plain: RolloutEstimator, root: State, effort: Effort, seed: int
+) -> list[RolloutEstimator]:
+    """The `others`, unless the world has parts and an agent that keeps them apart sees further or costs far less."""
+    objective, beliefs, count = plain.objective, root.beliefs, root.open.shape[1]
+    if not (isinstance(beliefs, Tabulated) and on_particles(root) and root.mdp.static and root.has_signals):
+        return others()
+    affordable = count * (PART_WORK + PAIR_WORK * root.means.shape[1]) <= effort.tuning * effort.sharing
+    wanted = (effort.thorough or beliefs.tables.unknowns > FEW_DIMENSIONS) and not objective.needs_proof
+    if not (affordable and wanted and root.open.any() and (parts := plain.simulator(beliefs.tables).parts)):
+        return others()
+    family = [replace(plain, base_policy=policy, agent=IN_PARTS) for policy in _family(root, objective)[:2]]
+    if parts.fits and parts.independent and parts.together:
+        return family
+    rivals = others()
+    own, rival = family[0], replace(rivals[0], grid=None)
+    if rival.agent is GAUSSIAN and not rivals[0].grid and CHEAPER * own.work(root).step < rival.work(root).step:
+        ahead = not _sees_further(rival, own, root, effort, seed)
+    else:  # an ensemble has the true utility, which decides better than a poor fit whatever their forecasts
+        ahead = (parts.fits or not rival.missed(root)) and _sees_further(own, rival, root, effort, seed)
+    return [own, rivals[0], *family[1:]] if ahead else rivals
+
+
 def tuned(
     root: State,
     objective: Objective,
@@ -160,7 +186,9 @@ def tuned(
 
     If the horizon is `long`, the agents step in blocks, for which there is no grid.
     """
-    family, work = _estimators(root, objective, effort, simulator, long, seed, pending), effort.tuning
+    usual = partial(_estimators, root, objective, effort, simulator, long, seed, pending)
+    plain = RolloutEstimator(objective, BasePolicy(), simulator=simulator, pending=pending)
+    family, work = usual() if long else _with_parts(usual, plain, root, effort, seed), effort.tuning
     steps = [estimator.work(root).step for estimator in family]
     longest = float(root.budget) / root.mdp.cheapest if root.mdp.cheapest else math.inf
     if effort.rollouts is not None:
