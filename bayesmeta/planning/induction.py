@@ -124,9 +124,11 @@ def _layers(
     state, first, moves, layers = root, 0, 0, list[Layer]()
     paths: list[tuple[int, ...]] = [()]
     unsorted = int(root.mdp.problem.kernel_reads_history)  # such a kernel is likeliest to read the last step
+    # Ratings are a poor guide to when an offer is worth unlocking, so there a grid is worth more work.
+    most = MAX_MOVES * (4 if callable(root.mdp.problem.computations) and not unsorted else 1)
     while len(layers) < MAX_DEPTH and state.open.any():
         rows, slots = state.open.nonzero().T
-        if (moves := moves + len(rows)) > MAX_MOVES or effort.expired:
+        if (moves := moves + len(rows)) > most or effort.expired:
             return []
         state, stages = state.take(rows), dict[tuple[int, ...], int]()
         labels = state.at(state.actions.labels, slots)

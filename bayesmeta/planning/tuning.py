@@ -233,6 +233,8 @@ def tuned(
         if not (work and len(candidates) > 1 and (size or len(weights[0]) > 1)):
             return None
         size, gains = max(size, 8 if noisy else 4), list[Tensor]()
+        if not root.mdp.static and GROUPS * size * length * each > 3 * work:  # the user's functions are too slow
+            return None
         for number, own in tried.items():
             estimator, afforded = replace(family[number], horizon=4 * horizon), spent <= work and not effort.expired
             scores = afforded and estimator.run(root, no_macro, size, derive(seed, stage), effort, Stops(own))

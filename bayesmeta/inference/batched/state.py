@@ -99,7 +99,8 @@ class State:
         done, paths = (None if x is None else x.index_select(0, rows) for x in (self.done, self.paths))
         summary = self.summary and self.summary.take(rows)
         own = State(self.mdp, self.beliefs.take(rows), self.budget[rows], self.ids[rows], done, nodes, paths, summary)
-        if summary and (actions := vars(self).get("actions")):
+        # Fewer rows may need fewer slots, unless the computations are a fixed list.
+        if summary and (actions := vars(self).get("actions")) and not callable(self.mdp.problem.computations):
             vars(own)["actions"] = actions if len(actions.labels) == 1 else ActionSet(*(x[rows] for x in actions))
         return own
 
