@@ -111,6 +111,7 @@ class Companions:
     wholes: Tensor
     lookup: Callable[[int], Lookup | None]
     _tables: dict[int, _Table | None] = field(default_factory=dict)
+    _coefficients: dict[int, Tensor] = field(default_factory=dict)
     _stakes: dict[int, Tensor] = field(default_factory=dict)
 
     @property
@@ -141,6 +142,16 @@ class Companions:
             found = table.logs.flatten(0, 1).index_select(0, table.order[places] * len(self.worlds) + sets)
             known = table.keys[places] == keys
         return found if known.all() else found.masked_fill_(~known[:, None], -torch.inf)
+
+    def linear(self, option: int, coefficients: Callable[[Tensor], Tensor], sets: Tensor, statistics: Tensor) -> Tensor:
+        """`logs` that are `statistics [B, J]` times an option's `coefficients(worlds) [S, K, J]`."""
+        if option not in self._coefficients:
+            found = coefficients(self.worlds)
+            found = (found - found.median(1, keepdim=True).values).mT.flatten(0, 1)
+            self._coefficients[option] = found.to(self.tables.weights.dtype)
+        table, width = self._coefficients[option], statistics.shape[1]
+        rows = sets[:, None] * width + torch.arange(width, device=sets.device)
+        return embedding_bag(rows, table, mode="sum", per_sample_weights=statistics.to(table.dtype))
 
     def means(self, chances: Tensor, sets: Tensor, utilities: Tensor) -> Tensor:
         """`[B, D + 1]`, the weighted means of `utilities [N, D]`, up to a term for each world; and last that of 1."""

@@ -23,6 +23,7 @@ SHARES, FINAL_SHARE = (0.3, 0.15, 0.15), 0.4
 FIRST_GROUP_SIZE = 8
 # Differences under this share of the leader's value are not worth more rollouts.
 PRECISION = 0.004
+SLIGHT = PRECISION / 4  # a step's cost, as a share of all that might be spent
 # How many of the base policy's favourites are raced at the least, and with results pending at the most.
 CONTENDERS, MAX_PENDING_CONTENDERS = 4, 32
 
@@ -108,11 +109,19 @@ class Contest:
         longest = max((len(macro) for macros in found.values() for macro in macros), default=1)
         table = own.new_full((len(state), count + 1 + max(map(len, found.values()), default=0), longest), NO_STEP)
         table[:, :1, 0] = labels.gather(1, own)
-        table[:, 1 : count + 1, 0] = labels.gather(1, order).masked_fill(order == own, NO_STEP)
+        idle = (order == own) | self._slight.expand_as(labels).gather(1, order)
+        table[:, 1 : count + 1, 0] = labels.gather(1, order).masked_fill(idle, NO_STEP)
         for row, macros in found.items():
             for column, macro in enumerate(macros, count + 1):
                 table[row, column, : len(macro)] = table.new_tensor(macro)
         return table
+
+    @property
+    def _slight(self) -> Tensor:
+        """`[B, M]`, the steps that cost so little that no race could tell their value from that of wasting them."""
+        state, price = self.state, self.objective.price
+        means = state.budget.minimum(state.evpi_bound() / price) if price else state.budget
+        return (state.actions.costs <= SLIGHT * means.nan_to_num(0, 0)[:, None]) & state.mdp.static
 
     def _macros(self, row: int, order: Tensor, clock: Effort) -> list[MacroAction]:
         state, seed = self.state.take(order.new_tensor([row])), derive(self.seed, row)

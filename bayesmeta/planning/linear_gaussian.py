@@ -73,7 +73,8 @@ class LinearModel:
         return self._stakes
 
     def signal(self, option: int) -> Signal:
-        self.readings([option])
+        if option not in self.signals:
+            self._meet(option)
         return self.signals[option]
 
     def readings(self, options: Sequence[int]) -> Readings:

@@ -1,10 +1,10 @@
 """The real outcomes of rollouts: single runs of the user's kernels, and blocks of many."""
 
 from collections import Counter
+from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
 from ..core.seeds import derive, generator
 from ..inference.batched.weighted import by_option
@@ -79,8 +79,8 @@ class Outcomes:
             own = means[:, : len(signal.noise)]
             if len(whole := rows[long]):
                 draw = self._by_counts if signal.listed else self._by_the_limit
-                particles, count = self.worlds[places[whole]], repeats[whole, None].double()
-                own[whole], logs[whole] = draw(signal, particles, count, companions.worlds, sets[whole])
+                own[whole], statistics = draw(signal, self.worlds[places[whole]], repeats[whole, None].double())
+                logs[whole] = companions.linear(option, partial(_coefficients, signal), sets[whole], statistics)
             if len(rows := rows[~long]):
                 owners, later = (torch.arange(int(repeats[rows].max())).to(rows) < repeats[rows, None]).nonzero().T
                 rows = rows[owners]
@@ -89,22 +89,15 @@ class Outcomes:
                 logs.index_add_(0, rows, companions.logs(option, sets[rows], shown))
         return means, relative(logs)
 
-    def _by_the_limit(
-        self, signal: Signal, particles: Tensor, repeats: Tensor, companions: Tensor, sets: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """A long block's mean readings by the central limit theorem, and log likelihoods on `companions[sets]`."""
+    def _by_the_limit(self, signal: Signal, particles: Tensor, repeats: Tensor) -> tuple[Tensor, Tensor]:
+        """A long block's mean readings by the central limit theorem, and the statistics that its likelihood needs."""
         means = signal.means[particles]
         normals = torch.empty_like(means).normal_(generator=self._stream)
         readings = means + normals * (signal.variances[particles] / repeats).sqrt()
-        centres, variances = signal.means[companions], signal.variances[companions].clamp_min(1e-14)
-        terms = torch.cat([-0.5 / variances, centres / variances, -0.5 * centres.square() / variances], -1)
-        terms = torch.cat([terms, -0.5 * variances.log().sum(-1, keepdim=True)], -1)
-        powers = torch.cat([readings.square(), readings, torch.ones_like(readings)], 1) * repeats
-        return readings, self._products(torch.cat([powers, torch.ones_like(repeats)], 1), terms, sets)
+        powers = torch.cat([readings.square(), readings, torch.ones_like(readings)], 1)
+        return readings, torch.cat([powers * repeats, torch.ones_like(repeats)], 1)
 
-    def _by_counts(
-        self, signal: Signal, particles: Tensor, repeats: Tensor, companions: Tensor, sets: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def _by_counts(self, signal: Signal, particles: Tensor, repeats: Tensor) -> tuple[Tensor, Tensor]:
         """The same from multinomial counts of its few outcomes."""
         assert signal.listed is not None
         (probs, readings), left, counts = signal.listed, repeats, []
@@ -112,11 +105,13 @@ class Outcomes:
         for chance in chances.clamp(0, 1).split(1, 1):
             counts.append(torch.binomial(left, chance, generator=self._stream))
             left = left - counts[-1]
-        tally, logs = torch.cat(counts, 1), probs[companions].log().clamp_min(IMPOSSIBLE)
-        return tally @ readings / repeats, self._products(tally, logs, sets)
+        return (tally := torch.cat(counts, 1)) @ readings / repeats, tally
 
-    def _products(self, factors: Tensor, terms: Tensor, sets: Tensor) -> Tensor:
-        """`[B, K]`, the sums over J of `factors [B, J]` times `terms [S, K, J]` of those `sets [B]`."""
-        terms, width = (terms - terms.mean(1, keepdim=True)).mT.flatten(0, 1), factors.shape[1]
-        rows, dtype = sets[:, None] * width + torch.arange(width, device=sets.device), self.model.tables.weights.dtype
-        return embedding_bag(rows, terms.to(dtype), mode="sum", per_sample_weights=factors.to(dtype))
+
+def _coefficients(signal: Signal, particles: Tensor) -> Tensor:
+    """`[..., J]`, what a long block's statistics are multiplied by in its log likelihood on `particles [...]`."""
+    if signal.listed:
+        return signal.listed[0][particles].log().clamp_min(IMPOSSIBLE)
+    means, variances = signal.means[particles], signal.variances[particles].clamp_min(1e-14)
+    terms = [1 / variances, -2 * means / variances, means.square() / variances, variances.log().sum(-1, keepdim=True)]
+    return torch.cat(terms, -1) / -2

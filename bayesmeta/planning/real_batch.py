@@ -36,7 +36,7 @@ class RealBatch(RolloutBatch):
     @property
     def rounds(self) -> float:
         steps = (self.step + len(self.estimator.pending)) * self.estimator.agent.overhead(self.simulator)
-        return steps + 2 * (self.outcomes.calls + self.companions.tabulated - self._calls)
+        return steps + 2 * (self.outcomes.calls + self.companions.tabulated - self._calls) + self._blocks
 
     def begin(self, origins: State, rows: Tensor) -> State:
         origins = replace(origins, nodes=None, paths=None) if origins.mdp.static else origins
@@ -53,7 +53,7 @@ class RealBatch(RolloutBatch):
         count = len(simulator.population.worlds)
         draws, self.places = (self.random.places * count + self.worlds).unique(return_inverse=True)
         self.outcomes = simulator.outcomes(tuple((draws % count).tolist()), self.random.seed + int(draws[-1]))
-        self._calls = self.outcomes.calls + self.companions.tabulated
+        self._calls, self._blocks = self.outcomes.calls + self.companions.tabulated, 0.0
         self.taken, self.held = torch.zeros_like(self.gains[:, 0]), _decisions(origins)[rows]
         self.means = self.companions.means(self.chances, self.sets, simulator.utilities)
         if isinstance(origins.beliefs.scoring_rule, Quadratic):  # most of a gain is how far off the first estimate was
@@ -80,7 +80,7 @@ class RealBatch(RolloutBatch):
             places, sets = self.places[ids], self.sets[ids]
             readings, likelihoods = self.outcomes.blocks(options, places, runs, repeats, self.companions, sets)
             self.random.runs[ids, labels] += ((repeats - 1) * (repeats <= MAX_REPEATS_DRAWN)).int()
-            costs = costs * repeats
+            costs, self._blocks = costs * repeats, self._blocks + len(options.unique()) / 2
             after = replace(
                 state, beliefs=beliefs.after(options, readings, repeats), budget=(state.budget - costs).clamp_min(0)
             )
@@ -162,7 +162,7 @@ class RealBatch(RolloutBatch):
             most = most.minimum(GRAIN * state.beliefs.worth(options))
         if self.price:  # a stop comes half a block late
             most = most.minimum(
-                (LATE * self.simulator.regret / (self.price * costs)).maximum(self.taken[state.ids] / 32)
+                (LATE * self.simulator.regret / (self.price * costs)).maximum(self.taken[state.ids] / 16)
             )
         return most.clamp(1, longest).long()
 

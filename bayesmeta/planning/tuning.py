@@ -111,16 +111,17 @@ def _estimators(
         policies.insert(int(not delay), replace(policies[0], delay=delay or 1))
     plain = family = [RolloutEstimator(objective, policy, simulator=simulator, pending=pending) for policy in policies]
     rivals, curved = [], False
-    if (
-        _shapes(root) and not objective.needs_proof
-    ):  # on particles it stands in for the Normal approximation of the same rate
+    if _shapes(root) and not objective.needs_proof:
         shaped = replace(plain[0], base_policy=BasePolicy("shaped", cost_weight=SHAPED_WEIGHT))
-        family = [shaped, *plain[1:]] if on_particles(root) else [plain[0], shaped, *plain[1:]]
+        family = [shaped] if long else [shaped, *plain[1:]] if on_particles(root) else [plain[0], shaped, *plain[1:]]
     if root.mdp.one_offs:  # only particles can take in what such a kernel shows
         return family[:1]
     if on_particles(root) and root.open.any() and not (objective.needs_proof or root.beliefs.scoring_rule):
         assert isinstance(root.beliefs, Tabulated)
         gaussian = [replace(estimator, agent=GAUSSIAN) for estimator in plain]
+        if long:  # one step is worth next to nothing, but several computations may bear on one lead
+            hopeful = replace(gaussian[0], base_policy=replace(policies[0], optimism=1.3))
+            gaussian = [hopeful, gaussian[0]] if objective.price and root.open.sum() > 1 else gaussian[:1]
         tables = root.beliefs.tables
         faithful = all(tabulated_faithfully(tables, option) for option in root.actions.options[root.open].tolist())
         few = tables.unknowns <= FEW_DIMENSIONS
@@ -184,7 +185,7 @@ def tuned(
 ) -> tuple[RolloutEstimator, float]:
     """Rollouts of the best base policy and agent that the effort can find, and their mean length.
 
-    If the horizon is `long`, the agents step in blocks, for which there is no grid.
+    A `long` horizon is past any grid, and agents on particles step through it in blocks.
     """
     usual = partial(_estimators, root, objective, effort, simulator, long, seed, pending)
     plain = RolloutEstimator(objective, BasePolicy(), simulator=simulator, pending=pending)
@@ -195,9 +196,10 @@ def tuned(
         work = min(work, 4 * max(GROUPS, effort.rollouts) * root.open.shape[1] * root.mdp.work.step)
     # The last step is exact, so with two there is little to tune but the agent.
     work *= effort.sharing * (longest >= 3 or family[0].agent != family[-1].agent)
-    fewest = 256 if objective.needs_proof or long else 8
+    blocks = long and on_particles(root)
+    fewest = 256 if objective.needs_proof or blocks else 8
     horizon = int(max(fewest, min(MAX_STEPS, work / (BATCH_OVERHEAD + GROUPS * steps[0]))))
-    repeatable = root.mdp.problem.repeat and root.mdp.static and not long
+    repeatable = root.mdp.problem.repeat and root.mdp.static and not blocks
     if not objective.price and horizon < longest < math.inf and repeatable:
         return family[0], longest
     no_macro, weights = root.ids.new_zeros(1, 0), [_cost_weights(own, root) for own in family]

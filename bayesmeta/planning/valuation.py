@@ -52,10 +52,12 @@ class Valuation(Contest):
         if self._noisy:
             self._polish(self._leaders(), 1.0)
         values = self._above_floors()[:, self.twins]
-        if unsettled and self.objective.stops_early:
+        if self._decides and self.objective.stops_early:
             means, leader = values.mean(-1).masked_fill(~self.state.open, -torch.inf), self._leaders()
             (top, first), rounding = means.max(-1), 1e-12 * means.nan_to_num(0, 0, 0).abs().max()
-            self.slots = torch.where(means[0, leader] > rounding, leader, first).masked_fill(top <= rounding, HALT)
+            # Rollouts that the deadline cut short can still show that going on pays.
+            if unsettled or (self.slots == HALT and not self.complete and margin(values[0, first]) > rounding):
+                self.slots = torch.where(means[0, leader] > rounding, leader, first).masked_fill(top <= rounding, HALT)
         return values
 
     def _leaders(self) -> Tensor:
@@ -150,7 +152,10 @@ class Valuation(Contest):
         state, costs = self.state, self.state.actions.costs.expand_as(self.state.open)
         if self._losses is None:
             self._losses = (self.objective.price * costs.clamp_max(1e300))[..., None].expand_as(self.groups)
-            if math.isfinite(self.objective.budget) and not self.effort.expired:
+            if (self._slight | ~state.open).all():  # too small for rollouts to see, so taken to be in proportion
+                best = self.groups.take_along_dim(self._leaders()[:, None, None], 1).mean(-1).abs()
+                self._losses = self._losses + (best * costs / state.budget[:, None]).nan_to_num(0)[..., None]
+            elif math.isfinite(self.objective.budget) and not self.effort.expired:
                 levels = costs[state.open].unique()
                 levels = levels[torch.linspace(len(levels) - 1, 0, min(len(levels), WASTED_COSTS)).long().flip(0)]
                 levels = torch.cat([0 * levels[:1], levels])
