@@ -2,19 +2,26 @@
 
 `error` is that of the leading value, `worst` the largest among the first computations, and `choice` what the
 chosen one gives up. All are shares of the optimal gain. Times are CPU seconds after inference.
+`--precision` measures instead how precise a deadline's values are, and how long a study takes to choose.
 """
 
 import argparse
+import time
+from functools import partial
 
 import numpy as np
+import pyro
+import pyro.distributions as dist
 import torch
 
 import bayesmeta as bm
+from models import eight_models
 
 from .sequential_cases import CASES
 from .timing import timed
 
 JUDGED = 4_096  # the most choices of a case that are set beside the optimum
+PENDING = (0, 1, 8)
 
 
 def realised(case, episodes, seed):
@@ -71,17 +78,59 @@ def convergence(names):
         print(f"{name:22}{gain:11.5g}{max(abs(usual[c] - finer[c]) for c in finer) / gain:9.3%}{seconds:6.1f}")
 
 
+def clocked(function):
+    """The result, and its CPU and wall seconds. A deadline reads the wall clock, so they should agree."""
+    started = time.perf_counter()
+    return *timed(function), time.perf_counter() - started
+
+
+def precision(seed):
+    print(f"Eight models after {len(eight_models.history)} results, price 1, budget 20")
+    print(f"{'seconds':10}{'seed':>5}{'value':>8}{'stderr':>8}{'CPU':>6}{'wall':>6}")
+    for seconds, own in [(None, seed), *((5, seed + n) for n in range(3))]:
+        belief = bm.infer(eight_models.problem, eight_models.history, seed=own)
+        call = partial(bm.dynamic_voc, belief, bm.Price(1, budget=20), seconds=seconds, seed=own)
+        values, cpu, wall = clocked(call)
+        leading = max(values.values(), key=float) if values.best is bm.STOP else values[values.best]
+        error = leading.stderr / abs(leading.value)
+        print(f"{seconds or 'default':<10}{own:5}{leading.value:8.3g}{error:8.1%}{cpu:6.1f}{wall:6.1f}", flush=True)
+
+
+def asks(seed):
+    problem = bm.Problem(
+        lambda: pyro.sample("x", dist.Laplace(torch.zeros(12), 1.0).to_event(1)),
+        lambda x, arm: pyro.sample("y", dist.StudentT(4.0, x[arm], 1.0)),
+        range(12),
+        decisions=range(12),
+        utilities=lambda x: x,
+    )
+    print("ask on 12 Laplace arms with Student-t noise, after one result, budget 60")
+    print(f"{'seconds':10}{'pending':>8}{'CPU':>6}{'wall':>6}")
+    for seconds in (None, 1):
+        study = bm.Study(problem, bm.Budget(60), bm.policies.Dynamic(seconds=seconds), seed=seed)
+        study.tell(study.ask(), 0.5)
+        study.belief.decision  # noqa: B018 - so that inference isn't timed
+        for pending in range(PENDING[-1] + 1):
+            _, cpu, wall = clocked(study.ask)
+            if pending in PENDING:
+                print(f"{seconds or 'default':<10}{pending:8}{cpu:6.2f}{wall:6.2f}", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"by default all of: {', '.join(CASES)}")
     parser.add_argument("--episodes", type=int, default=0, help="only play the default policy, this many times")
     parser.add_argument("--convergence", action="store_true", help="only compare each optimum with a finer one")
+    parser.add_argument("--precision", action="store_true", help="only measure deadlines, and a study's asks")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(CASES):
         parser.error(f"no problem is named {', '.join(sorted(unknown))}")
     torch.set_num_threads(1)
-    if arguments.convergence:
+    if arguments.precision:
+        precision(arguments.seed)
+        asks(arguments.seed)
+    elif arguments.convergence:
         convergence(arguments.names or list(CASES))
     elif arguments.episodes:
         for name in arguments.names or CASES:

@@ -111,3 +111,18 @@ def test_poisson_arms_are_summed_nearly_to_the_optimum(shapes, exposure, sign, p
     values = bm.dynamic_voc(bm.infer(problem), bm.Price(price, budget=budget), seed=0)
     truth = max(onward(arm, (0, 0), (0, 0)) for arm in (0, 1)) - (sign * np.divide(shapes, rates)).max()
     assert values[values.best].value == pytest.approx(truth, rel=0.005) and not values[values.best].stderr
+
+
+def test_a_pending_result_leaves_a_long_horizon_its_value():
+    problem = bm.Problem(
+        lambda: pyro.sample("effect", dist.Normal(0.0, 0.03)),
+        lambda effect, _: pyro.sample("y", dist.Normal(effect, 1.0)),
+        ["test"],
+        decisions=[0, 1],
+        utility=lambda effect, go: go * effect,
+    )
+    price, runs = 4e-7, np.arange(1, 8_001)
+    gains = 0.03 * np.sqrt(runs / (runs + 0.03**-2)) * stats.norm.pdf(0)
+    fixed = (gains - gains[0] - price * (runs - 1)).max()  # a trial of the best size, of which one run is under way
+    found = bm.dynamic_voc(bm.infer(problem).awaiting(["test"]), bm.Price(price, budget=8_000), seed=0)
+    assert found.best == "test" and found["test"].value > fixed - 4 * found["test"].stderr > 0.9 * fixed

@@ -26,7 +26,8 @@ class Fantasies:
     """F states after the pending results, with `weights [F]`. `listed` means that there are no others.
 
     If the one state is that of a `belief`, a planner may draw fresh worlds from it. On particles there is only
-    that state, and each rollout runs the `pending` slots for itself, in its own world.
+    that state, and each rollout runs the `pending` slots for itself, in its own world. Otherwise
+    `deferred` holds them in that form too, for a planner that moves to particles.
     """
 
     states: State
@@ -34,11 +35,16 @@ class Fantasies:
     listed: bool
     belief: Belief | None = None
     pending: tuple[int, ...] = ()
+    deferred: "Fantasies | None" = None
 
     @classmethod
     def of(cls, states: State, belief: Belief | None = None) -> "Fantasies":
         """Just these states, with nothing pending."""
         return cls(states, torch.full_like(states.budget, 1 / len(states)), True, belief)
+
+    def with_budget(self, budget: float) -> "Fantasies":
+        deferred = self.deferred and self.deferred.with_budget(budget)
+        return replace(self, states=self.states.with_budget(budget), deferred=deferred)
 
     def thinned(self, seed: int) -> "Fantasies":
         """Few enough of them for rollouts, by systematic resampling."""

@@ -29,6 +29,7 @@ MAX_FIXED_STEPS, REPEATED = 64, 3
 FEWEST, OVERDRAFT, LONGER = 2, 1.5, 3
 UNRATED = 0.6  # the share of a step's work that is left when nothing is rated
 ROUGHER = 8  # a floor of myopic VOC gets this many times less work than the value itself would
+GLANCE, UNDERSTATED = 128, 1.05  # a first glance gets this many times less, and may be low by this factor
 
 
 def fixed_plans(
@@ -70,7 +71,10 @@ def above_myopic(values: Values, doubts: list[list[Label]], belief: Belief, seed
     """`values`, with each set of like `doubts` raised wherever `myopic_voc` finds more in one step and a stop."""
     assert (objective := values.objective) is not None
     floors, doubted = dict[Label, Estimate](), [alike[0] for alike in doubts]
-    for work in (WORK / ROUGHER, WORK):  # only a doubt about stopping is worth the full effort
+    if doubted and values.best is not STOP:
+        doubted = _within_reach(values, doubted, belief, seed)
+    share = len(doubted) / max(1, len(doubts))
+    for work in (share * WORK / ROUGHER, WORK):  # only a doubt about stopping is worth the full effort
         gross = sampled_myopic(replace(belief.sampling(seed), work=work), doubted) if doubted else {}
         floors |= {c: estimate.shifted(-objective.price * values.costs[c]) for c, estimate in gross.items()}
         doubted = [c for c in gross if values.best is STOP and abs(floors[c].value) < 2 * floors[c].stderr]
@@ -78,9 +82,19 @@ def above_myopic(values: Values, doubts: list[list[Label]], belief: Belief, seed
         c: replace(values[c], value=own.value, stderr=own.stderr, upper=max(own.value, values[c].upper))
         for alike in doubts
         for c in alike
-        if (own := floors[alike[0]]).value > values[c].value
+        if alike[0] in floors and (own := floors[alike[0]]).value > values[c].value
     }
     return Values({**values, **raised}, values.quantity, values.costs, objective, _best(values, raised, objective))
+
+
+def _within_reach(values: Values, doubted: list[Label], belief: Belief, seed: int) -> list[Label]:
+    """Those whose myopic VOC, in a first glance at few worlds, is not clearly under their value."""
+    assert (objective := values.objective) is not None
+    gross = sampled_myopic(replace(belief.sampling(seed), work=WORK / GLANCE), doubted)
+    highest = {
+        c: UNDERSTATED * own.value + 3 * own.stderr - objective.price * values.costs[c] for c, own in gross.items()
+    }
+    return [c for c in doubted if highest[c] >= values[c].value or gross[c].value < 5 * gross[c].stderr]
 
 
 def _best(values: Values, raised: Mapping[Label, Estimate], objective: Objective) -> Label:

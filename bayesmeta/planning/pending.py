@@ -48,13 +48,14 @@ def values_with_pending(
     if on_particles(root):  # they would lose much of what real results show, so rollouts run those too
         fantasies, (offered, unlocks) = deferred(root, belief), _offered_later(belief, list(costs), seed)
     else:
-        fantasies = fantasise(root, belief.pending, seed)
+        fantasies = replace(fantasise(root, belief.pending, seed), deferred=deferred(root, belief))
         states, offered = fantasies.states, _safe(fantasies, list(costs))
         unlocks = not states.mdp.static and bool((states.open.sum(-1) > (states.slots(list(costs)) >= 0).sum(-1)).any())
     if not offered:
         return Values({}, "dynamic VOC", costs, objective, WAIT)
     may_wait = objective.price or unlocks  # otherwise the budget has no other use
     appraisal = planned(fantasies, effort.share((0.85 if fantasies.pending else 0.7) if may_wait else 1)).appraisal()
+    fantasies = appraisal.fantasies if appraisal.fantasies.pending else fantasies
     found = estimates(appraisal, {c: costs[c] for c in offered}, root, objective, seed)
     ranked = _ranked(appraisal, fantasies, offered, belief.pending, objective)
     if may_wait:
@@ -103,6 +104,8 @@ def _ranked(
     # One that shows nothing may still unlock others, but a second run of it beside the first won't.
     barren = states.information().gather(1, slots).amax(0) < NO_INFORMATION
     if fantasies.pending:  # those results aren't in the state, and one with no noise would only come again
+        if barren.any():  # on particles, rounding hides the information in a weak step, but not its signal
+            barren &= states.normal_approximation().worth.gather(1, slots).isinf().all(0)
         kernel = lambda computation: states.mdp.program.kernel(computation, states.mdp.root.history)
         barren |= barren.new_tensor([c in running and not kernel(c).draws for c in offered])
         barren &= not states.mdp.problem.kernel_reads_history
@@ -149,7 +152,7 @@ def _not_worth_waiting(
     def wasting(cost: float) -> float:
         if appraisal.wasting:
             return float(appraisal.wasting()[(states.actions.costs[0] - cost).abs().argmin()])
-        poorer, left = replace(appraisal.fantasies, states=states.with_budget(max(0.0, budget - cost))), waiting
+        poorer, left = appraisal.fantasies.with_budget(max(0.0, budget - cost)), waiting
         if not poorer.states.open.any():
             left = appraisal.mean(poorer.states.stop_values(objective))
         elif math.isfinite(budget) and not effort.expired:

@@ -53,6 +53,8 @@ DRAWING = 0.4
 
 def plan_by_sampling(fantasies: Fantasies, objective: Objective, effort: Effort, seed: int) -> Plan:
     """The `Planner` that never declines."""
+    if fantasies.deferred and is_long(fantasies.deferred.states, objective):  # blocks are drawn on particles
+        fantasies = fantasies.deferred
     root, belief = fantasies.states.repeated(fantasies.weights.argmax()[None]), fantasies.belief
     fresh: dict[Tables, Population | None] = {}
     simulator = lru_cache(4)(lambda tables: Simulator(tables, fresh.get(tables)))
