@@ -85,7 +85,9 @@ def step_seconds(guide, device="cpu", size=32, clock=time.process_time):
                 float(by_hand.full_table_rollouts(likelihoods, tables.by_decision.T, GROUPS * size, steps).sum())
             else:
                 estimator = RolloutEstimator(bm.Budget(100), BasePolicy(guide), steps, None, GAUSSIAN, simulator)
-                steps = estimator.run(root, root.ids.new_zeros(1, 0), size, len(times), Effort()).steps
+                scores = estimator.run(root, root.ids.new_zeros(1, 0), size, len(times), Effort())
+                float(scores.gains.sum())  # which waits for a GPU
+                steps = scores.steps
             times.append((clock() - started) / (steps * GROUPS * size))
         return min(times)
 
