@@ -34,8 +34,8 @@ class Readings(NamedTuple):
 class LinearModel:
     """K standard Normal latents that span the readings of the options met so far, fitted on the particles."""
 
-    def __init__(self, tables: Tables) -> None:
-        self.tables, self.weights = tables, tables.population.weights
+    def __init__(self, tables: Tables, long: bool = False) -> None:
+        self.tables, self.weights, self.long = tables, tables.population.weights, long
         self.latents = self.weights.new_zeros(len(self.weights), 1)  # on each particle; the first is a placeholder
         self.signals: dict[int, Signal] = {}
         self._readings: dict[int, Readings] = {}
@@ -91,7 +91,7 @@ class LinearModel:
         return self._stacked[1]
 
     def _meet(self, option: int) -> None:
-        signal = self.signals[option] = learned(self.tables, option, torch.div(*self._leads()))
+        signal = self.signals[option] = learned(self.tables, option, torch.div(*self._leads()), self.long)
         rows, noise = [], signal.noise.clone()
         for number, (own, blur) in enumerate(zip(signal.means.T, signal.blur.tolist(), strict=True)):
             row, share = (self.weights * own) @ self.latents, 1 - float(noise[number])

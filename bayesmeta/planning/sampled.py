@@ -57,8 +57,8 @@ def plan_by_sampling(fantasies: Fantasies, objective: Objective, effort: Effort,
         fantasies = fantasies.deferred
     root, belief = fantasies.states.repeated(fantasies.weights.argmax()[None]), fantasies.belief
     fresh: dict[Tables, Population | None] = {}
-    simulator = lru_cache(4)(lambda tables: Simulator(tables, fresh.get(tables)))
     long = belief is not None and is_long(root, objective)
+    simulator = lru_cache(4)(lambda tables: Simulator(tables, fresh.get(tables), long))
     listed = isinstance(root.beliefs, Tabulated) and root.beliefs.exact
     one_offs = belief is not None and not (listed or objective.needs_proof) and never_recur(belief, seed)
     if belief is not None and listed and long:

@@ -71,7 +71,7 @@ def tabulated_faithfully(tables: Tables, option: int) -> bool:
     return tables.likelihood(option).kernel.defect < torch.inf
 
 
-def learned(tables: Tables, option: int, leads: Tensor) -> Signal:
+def learned(tables: Tables, option: int, leads: Tensor, long: bool = False) -> Signal:
     """The readings of an option that tell most, given each particle's centred, scaled utilities `leads [N, D]`."""
     weights, probs, replicates = tables.population.weights, None, 1
     if tabulated_faithfully(tables, option):

@@ -39,9 +39,9 @@ MAX_SMOOTH = 16  # computations, each of which needs a table of its likelihood i
 class Simulator:
     """For the beliefs on `tables`. True worlds come from the `fresh` population, or else from the particles."""
 
-    def __init__(self, tables: Tables, fresh: Population | None = None) -> None:
+    def __init__(self, tables: Tables, fresh: Population | None = None, long: bool = False) -> None:
         self.tables, self.fresh, self.population = tables, fresh is not None, fresh or tables.population
-        self.model = LinearModel(tables)
+        self.model = LinearModel(tables, long)
         self.outcomes = lru_cache(4)(self._outcomes)  # kept, so that rival policies see the same ones
         self.thetas, self._lookup = Worlds({}, self.population.worlds.theta, 0), cache(partial(lookup_of, tables))
         self._quasi = cache(lambda option: quasi_likelihood(self.model.signal(option), self._thinned[1]))
