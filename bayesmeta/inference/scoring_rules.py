@@ -9,6 +9,8 @@ from torch import Tensor
 from ..core.internals import tree_flatten, tree_unflatten
 from ..program.rows import columns
 
+LEAST_CHANCE = 1e-4  # that an agent's report gives a class, since its few worlds may miss a rare one
+
 
 class Logarithmic:
     """The scoring rule of a target with classes. A world's row is 1 for its class, so the means are probabilities."""
@@ -18,6 +20,17 @@ class Logarithmic:
         """Minus the entropy."""
         shares = sums / sums.sum(-1, keepdim=True).clamp_min(torch.finfo(sums.dtype).tiny)
         return torch.where(shares > 0, sums * shares.log(), 0.0).sum(-1)
+
+    @staticmethod
+    def score(means: Tensor, rows: Tensor) -> Tensor:
+        """Minus the loss of the reports from `means [B, D]` in worlds with these `rows`, and linear in them."""
+        chances = means.clamp_min(LEAST_CHANCE)
+        return torch.linalg.vecdot(rows, (chances / chances.sum(-1, keepdim=True)).log())
+
+    @staticmethod
+    def curvature(means: Tensor) -> Tensor:
+        """What a small move in each of the `means` gains, for each unit of its square."""
+        return 0.5 / means.clamp_min(LEAST_CHANCE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +66,11 @@ class Quadratic:
         """Minus the loss of the reports from `means [B, D]` in worlds with these `rows`, and linear in them."""
         reports = means[:, 1:-1]
         return rows[:, -1] + (reports * (2 * rows[:, 1:-1] - reports * rows[:, :1])).sum(1)
+
+    @staticmethod
+    def curvature(means: Tensor) -> Tensor:
+        """What a move in each of the `means` gains, for each unit of its square."""
+        return torch.nn.functional.pad(torch.ones_like(means[..., 1:-1]), (1, 1))
 
     def report(self, means: Tensor) -> Any:
         """The decision, from the table's means `[D]`."""

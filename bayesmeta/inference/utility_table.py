@@ -115,10 +115,8 @@ def best_value(sums: torch.Tensor, scoring_rule: ScoringRule | None) -> torch.Te
     return scoring_rule.best(sums) if scoring_rule else sums.amax(-1)
 
 
-def report_score(
-    means: torch.Tensor, rows: torch.Tensor, scoring_rule: ScoringRule | None, least: float
-) -> torch.Tensor:
-    """Minus the loss of reports made from a table's `means [B, D]`, in the worlds that have these `rows` of it."""
-    if isinstance(scoring_rule, Quadratic):
+def realised(means: torch.Tensor, rows: torch.Tensor, scoring_rule: ScoringRule | None) -> torch.Tensor:
+    """`[B]`, what the Bayes decisions for a table's `means [B, D]` are worth in worlds with these `rows` of it."""
+    if scoring_rule:
         return scoring_rule.score(means, rows)
-    return torch.linalg.vecdot(means, rows).clamp_min(least).log()
+    return rows.gather(1, means.argmax(1, keepdim=True))[:, 0]

@@ -91,6 +91,8 @@ class BasePolicy:
             return (price + blinkered(state, price, self.coins) / costs).clamp_min(0) * state.open
         if self.guide == "shaped" and isinstance(state.beliefs, Tabulated) and state.has_signals:
             return _shaped_rates(state) / costs * state.open
+        if state.beliefs.scoring_rule:  # a report gains from any result, so no step needs repeats to pay
+            return state.myopic() / costs * state.open
         rates = self._by_repeats(state)
         if self.guide == "myopic":
             hopeful = rates if state.mdp.problem.repeat else rates / 2

@@ -75,6 +75,11 @@ def _stencil(nodes: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     return places, ratios.prod(-1)
 
 
+def at_stake(utilities: Tensor, tables: Tables) -> Tensor:
+    """`utilities [N, D]`, less each world's best if they are those of decisions."""
+    return utilities if tables.scoring_rule else utilities - utilities.amax(1, keepdim=True)
+
+
 def relative(logs: Tensor) -> Tensor:
     """Likelihoods `[B, K]` from their logs, which it overwrites. The highest in a row is 1, unless all are 0."""
     return torch.threshold_(logs.sub_(logs.amax(1, keepdim=True).clamp_min_(-1e30)), LEAST, -torch.inf).exp_()
@@ -157,7 +162,7 @@ class Companions:
         """`[B, D + 1]`, the weighted means of `utilities [N, D]`, up to a term for each world; and last that of 1."""
         if (width := utilities.shape[1] + 1) not in self._stakes:
             own = utilities[self.worlds.flatten()]
-            own = torch.cat([own - own.amax(1, keepdim=True), torch.ones_like(own[:, :1])], 1)
+            own = torch.cat([at_stake(own, self.tables), torch.ones_like(own[:, :1])], 1)
             self._stakes[width] = (own * self.weights.view(-1, 1)).to(chances.dtype)
         members = sets[:, None].int() * chances.shape[1] + torch.arange(chances.shape[1]).to(sets.device, torch.int32)
         return embedding_bag(members, self._stakes[width], mode="sum", per_sample_weights=chances).double()

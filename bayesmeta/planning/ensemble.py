@@ -17,7 +17,9 @@ from ..core.losses import TargetLoss
 from ..core.seeds import generator
 from ..inference.batched.likelihoods import Tables
 from ..inference.batched.mdp import PYTHON_CALL
+from ..inference.scoring_rules import Quadratic, ScoringRule
 from ..inference.tables import systematic
+from ..inference.utility_table import realised
 from ..program.rows import columns, rounded
 from ..program.worlds import Worlds
 
@@ -124,21 +126,21 @@ class Ensemble:
         latents = latents - latents.mean(0)
         fit = torch.linalg.pinv(latents.T @ latents, hermitian=True) @ latents.T
         linear = table.mean(0) + latents @ (fit @ table)
-        true = lambda means: table[: len(means)].gather(1, means.argmax(1, keepdim=True))[:, 0]
-        stake = float((table.amax(1) - true(table.mean(0).expand_as(table))).mean())
-        if float((table.amax(1) - true(linear)).mean()) <= MISSED * stake:
+        rule, first = tables.scoring_rule, table.mean(0).expand_as(table)
+        lost = lambda means, truth: float(
+            (realised(truth, truth, rule) - realised(means[: len(truth)], truth, rule)).mean()
+        )
+        if lost(linear, table) <= MISSED * lost(first, table):
             return None
-        best, errors = None, _errors(linear[:TRIED], table[:TRIED], table)
+        best, errors = None, _errors(linear[:TRIED], table[:TRIED], table, rule)
         for replayed in (False, True)[: 1 + _derives(worlds) * (not program.prior.loops)]:
             with suppress(ModelError):  # the functions may refuse a world that breaks a constraint of the prior
                 found = cls._of(tables, Coordinates(tables, worlds, fit, latents, replayed), latents, fit, table)
                 known = latents[: PROBED if found.slow else TRIED]
                 means = found._utilities(known, known.diag_embed().zero_()).nanmean(1)
-                if (own := _errors(means, table[: len(known)], table)) < 0.9 * errors:
+                if (own := _errors(means, table[: len(known)], table, rule)) < 0.9 * errors:
                     # Both are scored by the better forecast, which has none of the noise of what is never learned.
-                    gain = (means.amax(1) - means[:, table.mean(0).argmax()]).mean()
-                    lost = (means.amax(1) - means.gather(1, linear[: len(known)].argmax(1, keepdim=True))[:, 0]).mean()
-                    best, errors, found.missed = found, own, float(lost / gain.clamp_min(1e-300))
+                    best, errors, found.missed = found, own, lost(linear, means) / max(lost(first, means), 1e-300)
         if best is None or not best.missed > (MISSED_IF_SLOW if best.slow else MISSED):
             return None
         with suppress(ModelError):
@@ -153,7 +155,7 @@ class Ensemble:
     def _of(cls, tables: Tables, coordinates: Coordinates, latents: Tensor, fit: Tensor, table: Tensor) -> "Ensemble":
         loadings, rest = fit @ coordinates.points, table - latents @ (fit @ table)
         shared = (rest - rest.mean(1, keepdim=True)).var(0).sum() < 0.3 * rest.var(0).sum()
-        common = torch.full_like(table[0], float(shared) / table.shape[1])
+        common = torch.full_like(table[0], float(shared and not tables.scoring_rule) / table.shape[1])
         stakes = fit @ (table - (table @ common)[:, None])
         decisions, none = list(tables.columns), stakes[:0]
         found = cls(tables, coordinates, decisions, loadings, common, stakes, torch.ones_like(stakes), none, none, none)
@@ -193,12 +195,14 @@ class Ensemble:
     def _at(self, points: Tensor) -> Tensor:
         """`[n, D]`, the utilities at `points [P, n]`, with NaN where one is undefined."""
         program, worlds = self.tables.program, self.coordinates.worlds(points)
-        if isinstance(loss := program.problem.loss, TargetLoss):
+        if not isinstance(loss := program.problem.loss, TargetLoss):
+            table = program.tried(worlds, self.decisions)
+        elif isinstance(rule := self.tables.scoring_rule, Quadratic):
+            table = rule.table(program.apply(loss.target, worlds))
+        else:
             examples = self.tables.population.worlds.take(self.tables.stakes.table.argmax(0))
             shown, classes = (rounded(columns(program.apply(loss.target, own))) for own in (worlds, examples))
-            table = (shown[:, None] == classes).all(-1).double() - 1
-        else:
-            table = program.tried(worlds, self.decisions)
+            table = (shown[:, None] == classes).all(-1).double() - float(not rule)
         table = table if table.sum().isfinite() else table.nan_to_num(torch.nan, torch.nan, torch.nan)
         return table - (table @ self.common)[:, None] if self.common.any() else table
 
@@ -224,10 +228,10 @@ class Ensemble:
         centres, covariance = 0.9**0.5 * latents[-TRIED // 2 :], 0.1 * torch.eye(latents.shape[1]).to(latents)[None]
         panels = (self._panel(latents, number, MEMBERS) for number in range(6))
         means = torch.stack([own._scatter(centres, covariance, centres[:, 0].long() * 0)[0] for own in panels])
-        judged = means[4:].mean(0)
-        judged = judged - judged[:, judged.mean(0).argmax(), None]
-        alone, together = (judged.T.gather(0, own.argmax(-1)).mean() for own in (means[:4], means[:4].mean(0, True)))
-        return float(1 - alone / together.clamp_min(1e-300))
+        judged, rule = means[4:].mean(0), self.tables.scoring_rule
+        worth = lambda forecasts: realised(forecasts, judged, rule).mean()
+        alone, together = sum(map(worth, means[:4])) / 4, worth(means[:4].mean(0))
+        return float((together - alone) / (together - worth(judged.mean(0).expand_as(judged))).clamp_min(1e-300))
 
     def _tilts(self, latents: Tensor) -> Tensor:
         """By ridge regression over beliefs that know some of the latents, each also put to other members."""
@@ -295,8 +299,10 @@ def _derives(worlds: Worlds) -> bool:
     )
 
 
-def _errors(forecasts: Tensor, truths: Tensor, table: Tensor) -> float:
-    """The mean squared error in the decisions' leads, in which hopeless decisions count for little."""
+def _errors(forecasts: Tensor, truths: Tensor, table: Tensor, rule: ScoringRule | None) -> float:
+    """The mean squared error in the reports, or in the decisions' leads, where hopeless ones count for little."""
+    if rule:
+        return float(((forecasts - truths).square().nan_to_num(0) @ rule.curvature(table.mean(0))).mean())
     leader = int(table.mean(0).argmax())
     errors, leads = (own - own[:, leader, None] for own in (forecasts - truths, table))
     scales = (leads.std(0) - leads.mean(0)).clamp_min(1e-300)

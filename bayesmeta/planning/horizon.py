@@ -14,7 +14,7 @@ PATIENCE = 4  # a plan that can stop early goes about as far as a fixed one at a
 
 def is_long(root: State, objective: Objective) -> bool:
     """Whether the best plan may repeat computations too often for rollouts to take single steps."""
-    if not root.mdp.static or root.done is not None or root.beliefs.scoring_rule or objective.needs_proof:
+    if not root.mdp.static or root.done is not None or objective.needs_proof:
         return False
     many, weak = (max(own, LONG_FOR_EACH * root.open.shape[1]) for own in (LONG, LONG_IF_WEAK))
     if objective.budget < weak * root.mdp.cheapest or not root.open.any():
@@ -22,6 +22,11 @@ def is_long(root: State, objective: Objective) -> bool:
     costs, price = root.actions.costs[0], objective.price / PATIENCE
     if not price:  # no rollout runs far past the mean length, so exact beliefs last longer
         return objective.budget >= (1 + root.beliefs.exact) * many * root.mdp.cheapest
+    if root.beliefs.scoring_rule:  # n runs gain about n / (n + worth) of the whole
+        whole = root.evpi_bound()
+        worth = whole / root.myopic()[0]
+        best = (whole * worth / (price * costs)).sqrt() - worth
+        return bool((best.minimum(objective.budget / costs) >= weak).any())
     gaps, sds, worth = (own[0] for own in root.normal_approximation())
     # A belief far from Normal, or several computations together, may gain what no rating shows.
     spend, quickest = (PATIENCE * worth * costs).nan_to_num(torch.inf, torch.inf).min(0)

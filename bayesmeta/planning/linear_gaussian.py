@@ -47,6 +47,10 @@ class LinearModel:
     def _leads(self) -> tuple[Tensor, Tensor]:
         """Each decision's lead over the best on each particle, less its mean; and a scale for each."""
         leads = table = self.tables.stakes.table
+        if rule := self.tables.scoring_rule:
+            means = self.weights @ table
+            worth = rule.curvature(means)
+            return table - means, (self.weights @ (table - means).square() @ worth / worth).sqrt().clamp_min(1e-300)
         if not callable(self.tables.program.problem.decisions):  # or a new decision would change the yardstick
             leads = table - table[:, (self.weights @ table).argmax(), None]
         leads = leads - (means := self.weights @ leads)
@@ -250,19 +254,25 @@ class LinearGaussian(Lookahead, Repeating, Restricting):
         moves = pulls.unflatten(1, noise.shape[1:]) * (signal + noise).rsqrt()[..., None]
         return moves, shared, signal[shared], noise, shape
 
+    def _slopes(self, moves: Tensor, shared: Tensor | slice) -> Tensor:
+        """`[B, M, R, D]`, how the utilities follow those `moves` of the latents."""
+        slopes = (moves @ self.model.stakes)[shared]
+        if self.curvature:
+            count, known = self.curvature.slopes.shape[1:]
+            bends = moves[..., :count].flatten(1, 2)[shared] @ self.curvature.slopes
+            slopes[..., :known] += bends.unflatten(1, moves.shape[1:3])
+        return slopes
+
     def _one_run(self, options: Tensor, hopeful: bool = False) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Gaps and signed sds `[B, M, D]` of the leads after one run; the share that it resolves; and the shapes.
 
         If `hopeful`, a latent also counts for its share of what several tell only together, as a product's factors do.
         """
         (moves, shared, signal, noise, shape), (top, leader) = self._forecast(options), self.means.max(-1, keepdim=True)
-        slopes = (moves @ self.model.stakes)[shared]
-        if self.curvature:
-            count, known = self.curvature.slopes.shape[1:]
-            moves = moves[..., :count].flatten(1, 2)
-            slopes[..., :known] += (moves[shared] @ self.curvature.slopes).unflatten(1, signal.shape[1:])
+        slopes = self._slopes(moves, shared)
         slopes = slopes - slopes.gather(-1, leader[:, None, None].expand(*signal.shape, 1))
         if self.curvature and self.ensemble and hopeful:
+            moves = moves[..., : (count := self.curvature.slopes.shape[1])].flatten(1, 2)
             unknown = self.covariances.diagonal(dim1=1, dim2=2)[self.shared, :count] @ self.ensemble.effects
             later = (moves.square() @ self.ensemble.effects)[shared] * (self.curvature.rest / (unknown + 0.05))[:, None]
             later = HOPE * padded(later, slopes.shape[-1]).view_as(slopes)

@@ -6,12 +6,10 @@ import torch
 from torch import Tensor
 
 from ..core.objectives import COST_TOLERANCE
-from ..inference.batched.base import BeliefBatch, Repeating, distinct, required
+from ..inference.batched.base import BeliefBatch, Repeating, distinct, padded, required
 from ..inference.batched.likelihoods import LikelihoodTable, Tabulated
 from ..inference.batched.state import State
 from ..inference.batched.weighted import by_each
-from ..inference.scoring_rules import Quadratic
-from ..inference.utility_table import report_score
 from .companions import weighed
 from .outcomes import MAX_REPEATS_DRAWN
 from .rollout_batch import RolloutBatch
@@ -56,11 +54,7 @@ class RealBatch(RolloutBatch):
         self._calls, self._blocks = self.outcomes.calls + self.companions.tabulated, 0.0
         self.taken, self.held = torch.zeros_like(self.gains[:, 0]), _decisions(origins)[rows]
         self.means = self.companions.means(self.chances, self.sets, simulator.utilities)
-        if isinstance(origins.beliefs.scoring_rule, Quadratic):  # most of a gain is how far off the first estimate was
-            news = self.means[:, -1:] * simulator.utilities[self.worlds] - self.companions.wholes[self.sets, :-1]
-            self.controls[..., 0] += Quadratic.score(self.held, news)[:, None]
-        else:
-            self._hedge(ids, origins.means[rows], self.means - self.companions.wholes[self.sets], origins)
+        self._hedge(ids, origins.means[rows], self.means - self.companions.wholes[self.sets], origins)
         state = self.estimator.agent.begun(simulator, origins, rows, groups)
         for slot in self.estimator.pending:
             if self.effort.expired:
@@ -111,8 +105,12 @@ class RealBatch(RolloutBatch):
 
         They may end in a decision that is now close behind, or in the best one; and all is scaled by the weight.
         """
-        if state.fixed_decisions and self.chances.shape[1] > 1:
-            held, scale = news.gather(1, self.held[ids]), self.simulator.regret + 1e-100
+        scale = self.simulator.regret + 1e-100
+        if rule := state.beliefs.scoring_rule:  # most of a gain is how far off the last report was
+            scores = rule.score(self.held[ids], news[:, :-1])[:, None]
+            self._control(ids, padded(torch.cat([scores, scale * news[:, -1:]], 1), self.CONTROLS))
+        elif state.fixed_decisions and self.chances.shape[1] > 1:
+            held = news.gather(1, self.held[ids])
             wins = (forecasts[:, None] / (scale * news.new_tensor(HEDGES)[:, None])).softmax(-1)
             foretold = torch.linalg.vecdot(wins, (news[:, :-1] - held)[:, None])
             self._control(ids, torch.cat([foretold, -held, scale * news[:, -1:]], 1))
@@ -134,11 +132,6 @@ class RealBatch(RolloutBatch):
             decisions = torch.where(moved[:, None], decisions, held)
         if self.certify:
             return -charges
-        if state.beliefs.scoring_rule:
-            truth, least = self.simulator.utilities[self.worlds[ids]], 1 / len(self.simulator.tables.weights)
-            new, old = (report_score(own, truth, state.beliefs.scoring_rule, least) for own in (decisions, held))
-            self.held[ids] = decisions
-            return before[:, -1] * (new - old) - charges
         self.chances[ids] = chances = weighed(self.chances[ids], likelihoods, self.true[ids])
         means = self.companions.means(chances, sets, self.simulator.utilities)
         if means.shape != before.shape:  # there are new decisions
@@ -146,6 +139,8 @@ class RealBatch(RolloutBatch):
         else:
             self._hedge(ids, state.means, means - before, state)
         self.means[ids], self.held[ids] = means, decisions
+        if rule := state.beliefs.scoring_rule:
+            return rule.score(decisions, means[:, :-1]) - rule.score(held, means[:, :-1]) - charges
         return (means.gather(1, decisions) - means.gather(1, held))[:, 0] - charges
 
     def _repeats(self, state: State, options: Tensor, costs: Tensor) -> Tensor:

@@ -123,7 +123,7 @@ class RolloutEstimator(Continuation):
 
     @_audited
     def misses(self, origin: State, plan: Tensor, size: int, seed: int, effort: Effort) -> Tensor:
-        """`[GROUPS]`, on particles, the agent's squared errors in the utilities after a fixed `plan [L]`."""
+        """`[GROUPS]`, on particles, the agent's losses in forecasting the utilities after a fixed `plan [L]`."""
         draws = torch.arange(GROUPS * size, device=origin.ids.device)
         random = CommonRandomNumbers(draws // size, seed, draws % size, size)
         batch = RealBatch(replace(self, horizon=0), plan.expand(len(draws), -1), random, effort, OWN_STOP)
@@ -137,6 +137,8 @@ class RolloutEstimator(Continuation):
 
         play(start, self.objective, choose, batch, math.inf)
         truth, leader = batch.simulator.utilities[batch.worlds], origin.leaders
+        if rule := origin.beliefs.scoring_rule:
+            return -rule.score(forecasts, truth).view(GROUPS, size).mean(-1)
         errors, leads = (own - own[:, leader] for own in (forecasts - truth, truth))
         scales = leads.square().mean(0).sqrt() - leads.mean(0).clamp_max(0)  # so hopeless decisions count for little
         return (errors / scales.clamp_min(1e-300)).square().sum(-1).view(GROUPS, size).mean(-1)

@@ -14,11 +14,13 @@ from ..inference.batched.mdp import PYRO_RUN
 from ..inference.batched.state import State
 from ..inference.batched.weighted import WeightedBeliefs
 from ..inference.population import Population
+from ..inference.scoring_rules import Quadratic
 from ..inference.tables import systematic
-from ..inference.utility_table import UtilityTable
+from ..inference.utility_table import UtilityTable, best_value
 from ..program.worlds import Worlds
-from .companions import COMPANION_NUMBERS, COMPANIONS, MAX_TABLES, Companions, Lookup, lookup_of
+from .companions import COMPANION_NUMBERS, COMPANIONS, MAX_TABLES, Companions, Lookup, at_stake, lookup_of
 from .linear_gaussian import LinearGaussian, LinearModel
+from .linear_reports import LinearReports
 from .mean_field import MeanField
 from .one_offs import OneOffs
 from .outcomes import Outcomes
@@ -59,7 +61,9 @@ class Simulator:
         if not self.fresh:
             return tables.stakes.table
         if new := list(tables.columns)[self._utilities.shape[1] :]:
-            if isinstance(tables.program.problem.loss, TargetLoss):  # other worlds may show other classes
+            if isinstance(rule := tables.scoring_rule, Quadratic):
+                added = rule.table(tables.program.apply(tables.program.problem.loss.target, worlds))  # type: ignore[union-attr]
+            elif isinstance(tables.program.problem.loss, TargetLoss):  # other worlds may show other classes
                 found = UtilityTable.of(tables.program, worlds, tables.recipes[0][1])
                 wrong = torch.full_like(found.table[:, :1], 0 if found.scoring_rule else -1)
                 columns = {label: column for column, label in enumerate(found.labels)}
@@ -99,7 +103,8 @@ class Simulator:
         self.model.readings(state.actions.options.unique().tolist())
         first, (size, agent) = beliefs.take(firsts), self._agent
         if agent is None or size != self.model.size or not agent.first.weights.equal(first.weights):
-            size, agent = self.model.size, LinearGaussian.like(self.model, first)
+            kind = LinearReports if self.tables.scoring_rule else LinearGaussian
+            size, agent = self.model.size, kind.like(self.model, first)
             self._agent = size, agent
         return replace(state, beliefs=agent.take(places))
 
@@ -128,18 +133,18 @@ class Simulator:
         """
         tables, problem, particles = self.tables, self.tables.program.problem, self.tables.population
         count, size = len(particles.worlds), min(AGENT_PARTICLES, FOR_EACH_UNKNOWN * max(1, tables.unknowns))
-        # With the last two the columns would differ on other particles.
-        if count < 2 * size or callable(problem.decisions) or isinstance(problem.loss, TargetLoss):
+        if count < 2 * size or callable(problem.decisions):  # whose columns are added as they are met
             return tables, torch.arange(count, device=tables.weights.device), torch.ones_like(tables.weights)
         table = tables.stakes.table
         leads, order = _ranked(table, int((particles.weights @ table).argmax()))
-        attention = _attention(leads, particles.weights)
+        attention = _attention(leads * (not tables.scoring_rule), particles.weights)
         masses = (particles.weights * attention).view(GROUPS, -1).gather(1, order)
         picks = order.gather(1, systematic(masses, size // GROUPS, tables.seed))
         rows = (picks + torch.arange(GROUPS, device=picks.device)[:, None] * order.shape[1]).flatten()
         weights = masses.sum(1).repeat_interleave(picks.shape[1]) / attention[rows]
         fewer = Population(particles.worlds.take(rows), weights / weights.sum(), GROUPS)
-        thinned = Tables(tables.program, fewer, tables.recipes[0][1], tables.seed)
+        stakes = UtilityTable(tables.stakes.labels, table[rows], tables.scoring_rule)
+        thinned = Tables(tables.program, fewer, stakes, tables.seed)
         thinned.recipes = tables.recipes
         return thinned, rows, (fewer.weights / particles.weights[rows].clamp_min(1e-30)).to(tables.weights.dtype)
 
@@ -155,7 +160,7 @@ class Simulator:
             state, weights = state.repeated(picks), weights[picks]
             weights.view(len(state), GROUPS, -1)[state.ids, groups] = 0
         own = tables, weights / weights.sum(-1, keepdim=True), 0 * state.ids
-        blind = tables.scoring_rule or state.mdp.problem.certificate or not state.fixed_decisions
+        blind = state.mdp.problem.certificate or not state.fixed_decisions
         return replace(state, beliefs=WeightedBeliefs(*own) if blind else QuasiWeighted(*own, self._quasi))
 
     def truths(
@@ -183,7 +188,7 @@ class Simulator:
         spread = islands + (offsets + torch.arange(count, device=rows.device)) / count
         ranks = (torch.searchsorted(levels.flatten(), spread) - islands * order.shape[1]).clamp(0, order.shape[1] - 1)
         worlds = islands % GROUPS * order.shape[1] + order[islands % GROUPS, ranks]
-        stakes = self.utilities if self.tables.scoring_rule else self.utilities - self.utilities.amax(1, keepdim=True)
+        stakes = at_stake(self.utilities, self.tables)
         islanded = weights.unflatten(1, (GROUPS, -1)), stakes.unflatten(0, (GROUPS, -1))
         wholes = GROUPS * torch.einsum("ogn,gnd->ogd", *islanded).flatten(0, 1)
         masses = GROUPS * islanded[0].sum(-1).flatten()
@@ -205,7 +210,6 @@ class Simulator:
         options = state.mdp.root_actions.options[0, :KERNELS_TRIED].tolist() if self.tables.recipes else []
         wanted = (Lookup.LISTED, *[Lookup.SMOOTH] * (state.open.shape[1] <= MAX_SMOOTH))
         helpful = state.mdp.one_offs or any(self._lookup(option) in wanted for option in options)
-        helpful &= not self.tables.scoring_rule
         helpful &= state.open.shape[1] <= MAX_TABLES
         most = min(COMPANIONS, COMPANION_NUMBERS // len(self.tables.columns))
         return 2 ** int(math.log2(max(1, most))) if helpful else 1
@@ -213,8 +217,8 @@ class Simulator:
     @cached_property
     def regret(self) -> float:
         """The value of perfect information, roughly."""
-        table = self.tables.stakes.table
-        return float(-(self.tables.population.weights @ (table - table.amax(1, keepdim=True))).max())
+        means = self.tables.population.weights @ at_stake(self.tables.stakes.table, self.tables)
+        return -float(best_value(means, self.tables.scoring_rule))
 
     def _outcomes(self, worlds: tuple[int, ...], seed: int) -> Outcomes:
         return Outcomes(self.model, self.thetas, self.tables.weights.new_tensor(worlds, dtype=torch.long), seed)

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from itertools import accumulate, compress, zip_longest
+from itertools import accumulate, compress
 
 import torch
 from torch import Tensor
@@ -13,70 +12,20 @@ from ..core.objectives import Objective
 from ..core.seeds import derive
 from ..episodes import MAX_STEPS
 from ..inference.batched.guesses import Guesses
-from ..inference.batched.likelihoods import FEW_DIMENSIONS, Tables, Tabulated
+from ..inference.batched.likelihoods import Tables
 from ..inference.batched.state import State
-from ..voc.blinkered import on_short_lattices
-from .agents import GAUSSIAN, IN_PARTS
-from .base_policy import BasePolicy, delay_of
 from .effort import BATCH_OVERHEAD, Effort
-from .induction import chained, induced
+from .lineup import Lineup
 from .race import BEHIND, GROUPS, OVERRULE, margin, race
 from .rollout_batch import Stops
 from .rollouts import RolloutEstimator, group_size, on_particles
-from .routes import Routes
-from .signals import tabulated_faithfully
-from .simulator import BLIND, Simulator
+from .simulator import Simulator
 
 PRECISION = 0.0002  # of the gain: a smaller lead is not worth more rollouts
 COST_WEIGHTS, LEAST_WEIGHT = (1.3, 1.0, 0.8, 0.6, 0.48, 0.36, 0.27, 0.18, 0.12, 0.08), 1e-4
-SHAPED_WEIGHT, MAX_SHAPED = 0.36, 64  # the last is of computations times decisions
-PLAIN_DIMENSIONS = 2  # in so few, weights on particles are as good as the posterior
 NOISY_STAGES = ((0.6, 64), (0.0, 0), (0.4, 1_024))  # on particles, where a few rollouts tell nothing
-TRIAL_STEPS, CLEARER = 8, 0.98  # agents forecast after so many steps, and a rival must cut the errors to this
-PART_WORK, PAIR_WORK = 5e6, 5e4  # of tabulating parts: for each computation, and for it with each decision
-CHEAPER = 3  # an agent whose steps are so many times cheaper is kept unless another forecasts better
 # Each stage's share of the work, and the most rollouts in a group.
 STAGES = ((0.2, 16), (0.4, 128), (0.4, 1_024))
-
-
-def _family(root: State, objective: Objective) -> list[BasePolicy]:
-    """The base policies worth trying, the default first."""
-    if objective.needs_proof:
-        return [BasePolicy("information"), BasePolicy()]
-    if root.beliefs.scoring_rule:
-        return [BasePolicy("myopic"), BasePolicy("information")]
-    if not root.fixed_decisions or isinstance(root.beliefs, Tabulated) and root.beliefs.exact:
-        return [BasePolicy("myopic"), BasePolicy(), BasePolicy("myopic", optimism=1.5), BasePolicy("information")]
-    family = [BasePolicy(), BasePolicy("myopic"), BasePolicy(optimism=1.4)]
-    if objective.price and on_short_lattices(root, 0.7 * objective.price):
-        return [BasePolicy("blinkered", cost_weight=0.7), *family[:2]]
-    if not root.mdp.problem.repeat or math.isinf(objective.budget):
-        return family
-    return family + [BasePolicy(reach=0.15)] if objective.price else [BasePolicy(reach=0.15), *family]
-
-
-def _shapes(root: State) -> bool:
-    """Whether repeats can be rated without the Normal approximation."""
-    few = root.open.shape[1] * root.means.shape[1] <= MAX_SHAPED
-    repeatable = root.mdp.problem.repeat and not root.mdp.problem.kernel_reads_history
-    return isinstance(root.beliefs, Tabulated) and root.has_signals and repeatable and few
-
-
-def _sees_further(rival: RolloutEstimator, holder: RolloutEstimator, root: State, effort: Effort, seed: int) -> bool:
-    """Whether one agent forecasts the utilities better after the same results, which shows sooner than gains do."""
-    rates = holder.base_policy.rates(holder.seen(root), holder.objective).masked_fill(~root.open, -1)[0]
-    favourites = root.actions.labels[0, rates.topk(min(TRIAL_STEPS // 2, int(root.open.sum()))).indices]
-    plan = favourites.repeat(TRIAL_STEPS)[:TRIAL_STEPS]
-    size = min(32, group_size(effort.tuning / 4, rival.work(root).step, TRIAL_STEPS))
-    if size < 4:
-        return False
-    own, held = (agent.misses(root, plan, size, derive(seed, "agents"), effort) for agent in (rival, holder))
-    return bool(margin(CLEARER * held - own) > 0)
-
-
-def _in_turn(*families: list[RolloutEstimator]) -> list[RolloutEstimator]:
-    """The first of each, then the second, and so on, since there may be time to race only a few."""
-    return [own for tier in zip_longest(*families) for own in tier if own]
 
 
 def _cost_weights(estimator: RolloutEstimator, root: State) -> list[float]:
@@ -91,89 +40,6 @@ def _cost_weights(estimator: RolloutEstimator, root: State) -> list[float]:
     return list(dict.fromkeys([policy.cost_weight, *weights]))
 
 
-def _estimators(
-    root: State,
-    objective: Objective,
-    effort: Effort,
-    simulator: Callable[[Tables], Simulator],
-    long: bool,
-    seed: int,
-    pending: tuple[int, ...],
-) -> list[RolloutEstimator]:
-    """Each base policy with each kind of agent that may suit, the default first."""
-    policies = _family(root, objective)[: 2 if on_particles(root) else None]  # whose noise would hide finer points
-    if not root.mdp.static and root.open.any():
-        routes = Routes(BasePolicy().after_tolls)
-        if routes.found(root, effort.share(0.4)) and not objective.needs_proof:
-            policies = [own if own.guide == "information" else replace(own, routes=routes) for own in policies]
-    if root.mdp.problem.kernel_reads_history and root.fixed_decisions and root.open.any() and not objective.needs_proof:
-        delay = delay_of(root, replace(policies[0], routes=None), objective)
-        policies.insert(int(not delay), replace(policies[0], delay=delay or 1))
-    plain = family = [RolloutEstimator(objective, policy, simulator=simulator, pending=pending) for policy in policies]
-    rivals, curved = [], False
-    if _shapes(root) and not objective.needs_proof:
-        shaped = replace(plain[0], base_policy=BasePolicy("shaped", cost_weight=SHAPED_WEIGHT))
-        family = [shaped] if long else [shaped, *plain[1:]] if on_particles(root) else [plain[0], shaped, *plain[1:]]
-    if root.mdp.one_offs:  # only particles can take in what such a kernel shows
-        return family[:1]
-    if on_particles(root) and root.open.any() and not (objective.needs_proof or root.beliefs.scoring_rule):
-        assert isinstance(root.beliefs, Tabulated)
-        gaussian = [replace(estimator, agent=GAUSSIAN) for estimator in plain]
-        if long:  # one step is worth next to nothing, but several computations may bear on one lead
-            hopeful = replace(gaussian[0], base_policy=replace(policies[0], optimism=1.3))
-            gaussian = [hopeful, gaussian[0]] if objective.price and root.open.sum() > 1 else gaussian[:1]
-        tables = root.beliefs.tables
-        faithful = all(tabulated_faithfully(tables, option) for option in root.actions.options[root.open].tolist())
-        few = tables.unknowns <= FEW_DIMENSIONS
-        # Each element of an outcome costs the weighted agent a likelihood on every particle.
-        few &= all(tables.program.layout(*recipe).width <= FEW_DIMENSIONS for recipe in tables.recipes)
-        if faithful and _shapes(root) and tables.unknowns <= PLAIN_DIMENSIONS:
-            rivals = gaussian[: effort.thorough]
-        elif effort.thorough or long or not faithful or (not few and simulator(tables).missed(root) > BLIND):
-            family, rivals = gaussian, family[:2] if few and (effort.thorough or long) else []
-            if rivals and _sees_further(rivals[0], family[0], root, effort, seed):
-                family, rivals, curved = rivals if _shapes(root) else rivals[::-1], family[:1], True
-        curved = curved or (family is gaussian and simulator(tables).missed(root) > BLIND)
-    if not (effort.thorough or effort.sharing > 1) or long:
-        return _in_turn(family, rivals)
-    if isinstance(beliefs := root.beliefs, Tabulated) and not pending:
-        single = beliefs.tables.unknowns == 1  # otherwise the lead may hide much of a belief
-        own = simulator(beliefs.tables).weighted(root) if single and not beliefs.exact else root
-        if (single or beliefs.exact) and (grid := chained(own, objective, effort.share(0.5))):
-            family = family if effort.thorough else plain  # episodes read the grid from their own particles
-            gridded = [replace(agents[0], grid=grid) for agents in (family, rivals) if agents]
-            return gridded + family if single else family + gridded
-    # Normal steps would mislead where the model is far from Gaussian.
-    if curved or not (grid := induced(family[0].foreseen(root, 1, effort), objective, effort.share(0.5))):
-        return _in_turn(family, rivals)
-    gridded = [replace(own[0], grid=grid) for own in (family, rivals) if own]
-    listed = isinstance(root.beliefs, Tabulated) and root.beliefs.exact  # a few worlds are seldom near Gaussian
-    return family + gridded if listed else gridded + family[: 1 + bool(rivals)] + rivals[1:]
-
-
-def _with_parts(
-    others: Callable[[], list[RolloutEstimator]], plain: RolloutEstimator, root: State, effort: Effort, seed: int
-) -> list[RolloutEstimator]:
-    """The `others`, unless the world has parts and an agent that keeps them apart sees further or costs far less."""
-    objective, beliefs, count = plain.objective, root.beliefs, root.open.shape[1]
-    if not (isinstance(beliefs, Tabulated) and on_particles(root) and root.mdp.static and root.has_signals):
-        return others()
-    affordable = count * (PART_WORK + PAIR_WORK * root.means.shape[1]) <= effort.tuning * effort.sharing
-    wanted = (effort.thorough or beliefs.tables.unknowns > FEW_DIMENSIONS) and not objective.needs_proof
-    if not (affordable and wanted and root.open.any() and (parts := plain.simulator(beliefs.tables).parts)):
-        return others()
-    family = [replace(plain, base_policy=policy, agent=IN_PARTS) for policy in _family(root, objective)[:2]]
-    if parts.fits and parts.independent and parts.together:
-        return family
-    rivals = others()
-    own, rival = family[0], replace(rivals[0], grid=None)
-    if rival.agent is GAUSSIAN and not rivals[0].grid and CHEAPER * own.work(root).step < rival.work(root).step:
-        ahead = not _sees_further(rival, own, root, effort, seed)
-    else:  # an ensemble has the true utility, which decides better than a poor fit whatever their forecasts
-        ahead = (parts.fits or not rival.missed(root)) and _sees_further(own, rival, root, effort, seed)
-    return [own, rivals[0], *family[1:]] if ahead else rivals
-
-
 def tuned(
     root: State,
     objective: Objective,
@@ -183,13 +49,8 @@ def tuned(
     long: bool = False,
     pending: tuple[int, ...] = (),
 ) -> tuple[RolloutEstimator, float]:
-    """Rollouts of the best base policy and agent that the effort can find, and their mean length.
-
-    A `long` horizon is past any grid, and agents on particles step through it in blocks.
-    """
-    usual = partial(_estimators, root, objective, effort, simulator, long, seed, pending)
-    plain = RolloutEstimator(objective, BasePolicy(), simulator=simulator, pending=pending)
-    family, work = usual() if long else _with_parts(usual, plain, root, effort, seed), effort.tuning
+    """Rollouts of the best base policy and agent that the effort can find, and their mean length."""
+    family, work = Lineup(root, objective, effort, seed, simulator, long, pending).estimators(), effort.tuning
     steps = [estimator.work(root).step for estimator in family]
     longest = float(root.budget) / root.mdp.cheapest if root.mdp.cheapest else math.inf
     if effort.rollouts is not None:

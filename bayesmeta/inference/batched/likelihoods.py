@@ -129,14 +129,14 @@ class Tables:
     # Gives the source of the kernels' tables, if they are made all at once.
     listed: Callable[[], Callable[[Label], KernelTable] | None] = staticmethod(lambda: None)
 
-    def __init__(self, program: Program, population: Population, history: History, seed: int) -> None:
+    def __init__(self, program: Program, population: Population, stakes: UtilityTable, seed: int) -> None:
         self.program, self.population, self.seed = program, population, seed
         # Decisions that depend on the history have no regrets, and float32 would lose huge losses' differences.
         self.rough = not population.exact and not callable(program.problem.decisions)
         self.weights = population.weights.float() if self.rough else population.weights
         if population.exact:  # an unlikely world must not underflow into an impossible one
             self.weights = self.weights.clamp_min(1e-150)
-        self._set_stakes(UtilityTable.of(program, population.worlds, history))
+        self._set_stakes(stakes)
         self.recipes: list[tuple[Label, History]] = []
         self._numbers: dict[Any, int] = {}
         self._likelihoods: dict[int, LikelihoodTable] = {}

@@ -20,7 +20,7 @@ from ...core.outcomes import Layout
 from ...core.seeds import derive, generator
 from ..grid import Gridded
 from ..scoring_rules import Quadratic, ScoringRule
-from ..utility_table import best_value, class_sums
+from ..utility_table import UtilityTable, best_value, class_sums
 from .base import (
     Bounded,
     Branches,
@@ -71,7 +71,8 @@ class WeightedBeliefs(Tabulated, Listing, Keyed, Lookahead, Restricting, Bounded
     @classmethod
     def of(cls, origin: Origin) -> "WeightedBeliefs":
         """A batch of one, for any posterior."""
-        tables = Tables(origin.program, origin.population(), origin.history, origin.seed)
+        program, population = origin.program, origin.population()
+        tables = Tables(program, population, UtilityTable.of(program, population.worlds, origin.history), origin.seed)
         if isinstance(origin.posterior, Gridded):
             tables.listed = cache(origin.posterior.kernel_tables)
         return cls(tables, tables.weights[None], torch.zeros(1, dtype=torch.long, device=origin.program.device))
