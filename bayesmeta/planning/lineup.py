@@ -11,6 +11,7 @@ from ..core.seeds import derive
 from ..inference.batched.base import required
 from ..inference.batched.likelihoods import FEW_DIMENSIONS, Tables, Tabulated
 from ..inference.batched.state import State
+from ..inference.scoring_rules import Quadratic
 from ..voc.blinkered import on_short_lattices
 from .agents import GAUSSIAN, IN_PARTS
 from .base_policy import BasePolicy, delay_of
@@ -49,7 +50,7 @@ class Lineup:
             return self._whole()
         parts = self.simulator(self._tables).parts
         assert parts is not None
-        if parts.fits and parts.independent and parts.together:
+        if parts.fits and parts.independent and (parts.together or self._tables.scoring_rule):
             return own
         rivals, root = self._whole(), self.root
         rival = replace(rivals[0], grid=None)
@@ -73,7 +74,9 @@ class Lineup:
     def _in_parts(self) -> Family:
         """The mean-field agent's, if the world has parts and it can afford them."""
         root, effort = self.root, self.effort
-        if self.long or self.objective.needs_proof or not (on_particles(root) and root.mdp.static and root.has_signals):
+        if self.long or self.objective.needs_proof or not (on_particles(root) and root.mdp.static):
+            return []
+        if not (root.has_signals or isinstance(root.beliefs.scoring_rule, Quadratic)):  # sums would be poor chances
             return []
         work = root.open.shape[1] * (PART_WORK + PAIR_WORK * root.means.shape[1])
         wanted = (effort.thorough or self._tables.unknowns > FEW_DIMENSIONS) and root.open.any()

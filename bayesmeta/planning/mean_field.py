@@ -1,7 +1,7 @@
 """A cheap belief for the agent in a rollout: separate weights on the cells of each part, taken to be independent."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -60,7 +60,7 @@ class MeanField(Lookahead):
 
     def take(self, rows: Tensor) -> "MeanField":
         weights, runs, *moments = (own.index_select(0, rows) for own in (self.weights, self.runs, *self.moments))
-        return MeanField(self.model, weights, Moments(*moments), runs)
+        return replace(self, weights=weights, moments=Moments(*moments), runs=runs)
 
     def updated(self, options: Tensor, outcomes: Tensor) -> "MeanField":
         model, places = self.model, self.model.places[options]
@@ -68,7 +68,7 @@ class MeanField(Lookahead):
         weights = reweighted(self.weights[at], model.likelihoods(places, outcomes))
         moments = (old.index_put(at, new) for old, new in zip(self.moments, model.moments(at[1], weights), strict=True))
         runs = self.runs.index_put((*at, places % model.width), torch.ones_like(places), accumulate=True)
-        return MeanField(model, self.weights.index_put(at, weights), Moments(*moments), runs)
+        return replace(self, weights=self.weights.index_put(at, weights), moments=Moments(*moments), runs=runs)
 
     def drawn(self, options: Tensor, uniforms: Uniforms) -> tuple["MeanField", Tensor]:
         model, uniform = self.model, uniforms(0)
@@ -81,14 +81,24 @@ class MeanField(Lookahead):
         outcomes = by_each(model.places[options], shown)
         return self.updated(options, outcomes), outcomes
 
+    def _slopes(self) -> Tensor:
+        """`[B, G, J, D]`, how the expected utilities follow the features' means."""
+        model = self.model
+        if not len(model.owners):
+            return model.slopes.expand(len(self.weights), -1, -1, -1)
+        return model.slopes + (others(self._factors(), 1)[:, :, None] * model.loadings) @ model.owners
+
+    def _hopes(self) -> Tensor:
+        """`[B, G, C]`, the share of a part's variance that each of an option's next few runs resolves."""
+        known = self.runs.clamp_max(ROUNDS - 1)
+        return self.model.hopes[None].take_along_dim(known[..., None], 3)[..., 0] * (1 + known) / (1 + self.runs)
+
     def _leads(self) -> tuple[Tensor, Tensor]:
         """The gaps `[B, G, L]` of the decisions that a part may bring to the top, and their slopes `[B, G, J, L]`."""
         model, means = self.model, self.means
         if model.shared:
             top, leader = means.max(-1, keepdim=True)
-            slopes = model.slopes.expand(len(means), -1, -1, -1)
-            if len(model.owners):
-                slopes = slopes + (others(self._factors(), 1)[:, :, None] * model.loadings) @ model.owners
+            slopes = self._slopes()
             return (top - means)[:, None], slopes - slopes.take_along_dim(leader[:, None, None], -1)
         (tops, firsts), by_decision = means.topk(2), model.slopes.permute(2, 0, 1)
         leading, second = by_decision[firsts[:, 0]][..., None], by_decision[firsts[:, 1]][..., None]
@@ -101,7 +111,7 @@ class MeanField(Lookahead):
     def _interactions(self) -> Tensor:
         """`[B, D]`, the variance in each decision's lead that no one part's features account for."""
         model, squares = self.model, self._factors().square()
-        variances = _quadratic(self.moments.covariances, model.loadings)
+        variances = quadratic_forms(self.moments.covariances, model.loadings)
         rest = (squares + variances).prod(1) - squares.prod(1) - (variances * others(squares, 1)).sum(1)
         rest, leader = rest.clamp_min(0) @ model.owners, self.means.argmax(1, True)
         return (rest + rest.gather(1, leader)).scatter_(1, leader, 0)
@@ -109,11 +119,10 @@ class MeanField(Lookahead):
     def normal_approximation(self, options: Tensor) -> NormalApproximation:
         """Where several parts move a lead, a step counts as the first of a series through those that tell as much."""
         model, (_, covariances, resolves), (gaps, slopes) = self.model, self.moments, self._leads()
-        wholes, steps = _quadratic(covariances, slopes), _quadratic(resolves, slopes[:, :, None])
+        wholes, steps = quadratic_forms(covariances, slopes), quadratic_forms(resolves, slopes[:, :, None])
         gaps, sizes, told = gaps[:, :, None], trace(covariances)[..., None], trace(resolves)
         if model.hopes.any():
-            known = self.runs.clamp_max(ROUNDS - 1)
-            hopes = model.hopes[None].take_along_dim(known[..., None], 3)[..., 0] * (1 + known) / (1 + self.runs)
+            hopes = self._hopes()
             steps, told = steps.maximum(hopes[..., None] * wholes[:, :, None]), told.maximum(hopes * sizes)
         if len(model.owners):
             each = (self._interactions()[:, None] / sizes.sum(1, True).clamp_min(1e-300))[:, :, None]
@@ -173,7 +182,7 @@ def _in_series(gaps: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
     return gaps / lengths, steps / lengths
 
 
-def _quadratic(matrices: Tensor, vectors: Tensor) -> Tensor:
+def quadratic_forms(matrices: Tensor, vectors: Tensor) -> Tensor:
     """`[..., L]`, the quadratic forms of `matrices [..., J, J]` in `vectors [..., J, L]`."""
     if vectors.shape[-2] == 1:
         return matrices[..., 0] * vectors[..., 0, :].square()

@@ -47,10 +47,12 @@ class PartTables:
         fits: Whether the fit leaves little of the utilities; and `independent`, whether the parts nearly are.
     """
 
-    def __init__(self, tables: Tables, parts: list[Part], fit: Separable) -> None:
-        self.tables, self.parts, table = tables, parts, tables.stakes.table[parts[0].rows]
+    def __init__(self, tables: Tables, parts: list[Part], table: Tensor, fit: Separable) -> None:
+        self.tables, self.parts = tables, parts
         self.width, leads = max(len(part.options) for part in parts), table - table[:, table.mean(0).argmax(), None]
         scales = (leads.std(0) - leads.mean(0)).maximum(table.std(0)).clamp_min(1e-100)  # large if hopeless
+        if tables.scoring_rule:  # the errors in a target's numbers add up
+            scales = table.std(0).norm().clamp_min(1e-100).expand_as(scales)
         self.fits = bool((fit.left / scales**2).sum() <= NEARLY * (leads.var(0) / scales**2).sum())
         self.independent = dependence(parts) < NEARLY
         self._compress(fit, scales)
@@ -79,11 +81,14 @@ class PartTables:
         rows = rows[torch.arange(FITTED, device=rows.device) * 1_567 % FITTED]  # so that any few are well spread
         if len(tables.columns) < 2 or not (parts := parts_of(tables, rows)):
             return None
-        fit = separable(parts, tables.stakes.table[rows])
+        table = tables.stakes.table[rows]
+        if rule := tables.scoring_rule:  # only the columns that make up a report matter
+            table = table * (rule.curvature(table[0]) > 0)
+        fit = separable(parts, table)
         plain = not len(fit.owners) and all(part.points.shape[1] == 1 for part in parts)
         if plain and any(tables.program.kernel(*recipe).refusal for recipe in tables.recipes):
             return None  # learning likelihoods would take long, and add little to a linear fit
-        return cls(tables, parts, fit)
+        return cls(tables, parts, table, fit)
 
     @property
     def together(self) -> bool:

@@ -20,13 +20,13 @@ from ..inference.utility_table import UtilityTable, best_value
 from ..program.worlds import Worlds
 from .companions import COMPANION_NUMBERS, COMPANIONS, MAX_TABLES, Companions, Lookup, at_stake, lookup_of
 from .linear_gaussian import LinearGaussian, LinearModel
-from .linear_reports import LinearReports
 from .mean_field import MeanField
 from .one_offs import OneOffs
 from .outcomes import Outcomes
 from .part_tables import PartTables
 from .quasi import QuasiWeighted, quasi_likelihood
 from .race import GROUPS
+from .reporters import LinearReporter, PartReporter
 from .signals import tabulated_faithfully
 
 AGENT_PARTICLES, FOR_EACH_UNKNOWN = 1_024, 256
@@ -103,7 +103,7 @@ class Simulator:
         self.model.readings(state.actions.options.unique().tolist())
         first, (size, agent) = beliefs.take(firsts), self._agent
         if agent is None or size != self.model.size or not agent.first.weights.equal(first.weights):
-            kind = LinearReports if self.tables.scoring_rule else LinearGaussian
+            kind = LinearReporter if self.tables.scoring_rule else LinearGaussian
             size, agent = self.model.size, kind.like(self.model, first)
             self._agent = size, agent
         return replace(state, beliefs=agent.take(places))
@@ -117,7 +117,8 @@ class Simulator:
         assert self.parts is not None
         firsts, places = _distinct(weights := required(state.beliefs, Tabulated).weights)
         if self._marginals is None or not self._marginals[0].equal(weights[firsts]):
-            self._marginals = weights[firsts], MeanField.like(self.parts, weights[firsts])
+            kind = PartReporter if self.tables.scoring_rule else MeanField
+            self._marginals = weights[firsts], kind.like(self.parts, weights[firsts])
         return replace(state, beliefs=self._marginals[1].take(places))
 
     def missed(self, state: State) -> float:
