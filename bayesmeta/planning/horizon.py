@@ -25,8 +25,8 @@ def is_long(root: State, objective: Objective) -> bool:
     if root.beliefs.scoring_rule:  # n runs gain about n / (n + worth) of the whole
         whole = root.evpi_bound()
         worth = whole / root.myopic()[0]
-        best = (whole * worth / (price * costs)).sqrt() - worth
-        return bool((best.minimum(objective.budget / costs) >= weak).any())
+        runs = (whole * worth / (price * costs)).sqrt() - worth
+        return bool((runs.minimum(objective.budget / costs) >= weak).any())
     gaps, sds, worth = (own[0] for own in root.normal_approximation())
     # A belief far from Normal, or several computations together, may gain what no rating shows.
     spend, quickest = (PATIENCE * worth * costs).nan_to_num(torch.inf, torch.inf).min(0)
