@@ -3,6 +3,7 @@
 Parts only shape an agent's belief, so they need not be independent, and a number that is missed harms no value.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
@@ -37,11 +38,7 @@ class Part:
 
     @cached_property
     def _smooth(self) -> Tensor:
-        """`[N, F]`: piecewise linear functions of each number, and a few products of two."""
-        knots = self.points[self.rows].quantile(self.points.new_tensor(KNOTS), 0)
-        ramps = torch.cat([self.points[None], (self.points - knots[:, None]).abs()])
-        pairs = combinations(ramps[[0, 1 + len(KNOTS) // 2]].unbind(2), 2)
-        return self._whitened(torch.cat([*ramps, *((a[:, None] * b).flatten(0, 1).T for a, b in pairs)], 1))
+        return self._whitened(torch.cat([self.points, ramps(self.points, self.rows, KNOTS)], 1))
 
     def _whitened(self, basis: Tensor) -> Tensor:
         basis = basis - basis[self.rows].mean(0)
@@ -108,6 +105,13 @@ class Part:
         particles = self.tables.population
         masses = particles.weights.new_zeros(len(self.middles)).index_add_(0, self.cells, particles.weights)
         return Population(particles.worlds.take(self.middles), masses, 1)
+
+
+def ramps(points: Tensor, rows: Tensor, levels: Sequence[float]) -> Tensor:
+    """`[N, J]` for `points [N, d]`: each number's distances from its quantiles in `rows`, and some products of two."""
+    bends = (points - points[rows].quantile(points.new_tensor(levels), 0)[:, None]).abs()
+    pairs = combinations(torch.stack([points, bends[len(levels) // 2]]).unbind(2), 2)
+    return torch.cat([*((a[:, None] * b).flatten(0, 1).T for a, b in pairs), *bends], 1)
 
 
 def parts_of(tables: Tables, rows: Tensor) -> list[Part]:
