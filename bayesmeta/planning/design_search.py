@@ -41,16 +41,25 @@ class Found(NamedTuple):
 class DesignSearch:
     """The `readings [M, R, F]` have unit noise. They and the `target [T, F]` load on F standard Normal numbers.
 
-    A design gains the fall in the target's variance if `squared`, and otherwise the information about it.
+    A design gains the fall in the target's variance if `squared`, and otherwise the information about it. The search
+    does that `share` of its usual work.
     """
 
     def __init__(
-        self, readings: Tensor, target: Tensor, squared: bool, costs: Tensor, objective: Objective, repeat: bool
+        self,
+        readings: Tensor,
+        target: Tensor,
+        squared: bool,
+        costs: Tensor,
+        objective: Objective,
+        repeat: bool,
+        share: float = 1.0,
     ) -> None:
         self.squared, self.costs, self.objective, self.repeat = squared, costs, objective, repeat
         loadings, self.shown = torch.cat([readings.flatten(0, 1), target]), readings.shape[0] * readings.shape[1]
         self.loadings = torch.linalg.qr(loadings.T).R.T if loadings.shape[1] > len(loadings) else loadings
         self.places = torch.arange(self.shown, device=costs.device).view(readings.shape[:2])
+        self.share = share
         self.noise = torch.eye(readings.shape[1]).to(readings)
         self.most = (SHARPEST / readings.square().sum((1, 2))).clamp(1, 2.0**50)
 
@@ -64,12 +73,12 @@ class DesignSearch:
         runs, price = self._relaxed(nothing == 0)
         if runs.sum() <= SHORT and (found := self._grown(nothing, steps, price, blocks=steps > SHORT + 1)).exact:
             return found
-        starts = [(self._rounded(runs, spare), price)]
+        starts = [(self.rounded(runs, spare), price)]
         if costs.max() > spare:  # room for a dear step
-            starts.append((self._rounded(runs, spare + float(costs.max())), price))
+            starts.append((self.rounded(runs, spare + float(costs.max())), price))
         if (runs * costs) @ (lumps := (costs > spare) & (runs < 1)).to(runs) > GRAIN**2 * runs @ costs:
             without, lower = self._relaxed(~lumps)  # since part of a dear step can't be had
-            starts.append((self._rounded(without, spare), lower))
+            starts.append((self.rounded(without, spare), lower))
         tried = [found] if runs.sum() <= SHORT else []
         tried += [self._grown(start, MAX_STEPS, own, True) for start, own in starts if start.any() or not tried]
         return reduce(Found.joined, tried)._replace(exact=False)
@@ -105,7 +114,7 @@ class DesignSearch:
             last = net
         return runs, level**2 if self.squared else level
 
-    def _rounded(self, runs: Tensor, spare: float) -> Tensor:
+    def rounded(self, runs: Tensor, spare: float) -> Tensor:
         """Whole runs in the same proportions, that cost at least `spare` less."""
         runs = runs * max(0.0, 1 - spare / max(float(runs @ self.costs), 1e-300))
         order = runs.frac().argsort(descending=True, stable=True)
@@ -113,7 +122,7 @@ class DesignSearch:
         return runs.long().index_add(0, raised, torch.ones_like(raised))
 
     def _width(self, steps: float) -> int:
-        return max(2, int(min(STEP_WORK, WORK / min(steps, MAX_STEPS)) / len(self.loadings) ** 2))
+        return max(2, int(self.share * min(STEP_WORK, WORK / min(steps, MAX_STEPS)) / len(self.loadings) ** 2))
 
     def _gains(self, covariances: Tensor, blocks: Tensor) -> Tensor:
         """`[B, M]`, what `blocks [B, M]` more runs of each computation gain."""

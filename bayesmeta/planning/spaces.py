@@ -129,7 +129,8 @@ def over_shortlist(
         if not isinstance(values := design_values(narrowed, objective, affordable(narrowed, objective)), Declined):
             return values if search.listed else as_bounds(favouring(values, found[0]))
     narrowed = search.narrowed(found, PLANNED)
-    if not isinstance(values := entropy_values(narrowed, objective, affordable(narrowed, objective), seed), Declined):
+    costs, boxed = affordable(narrowed, objective), lambda: plan(narrowed.finite)
+    if not isinstance(values := entropy_values(narrowed, objective, costs, seed, hurried, boxed), Declined):
         return values if search.listed or not found else favouring(values, found[0])
     if isinstance(belief.problem.decisions, Space):  # for what many outcomes could lead to
         decisions = dict.fromkeys([*narrowed.problem.decisions, *belief.finite.problem.decisions])

@@ -89,9 +89,9 @@ class Search:
         linear = self._linear(aim)
         return self._surrogate(linear, None if linear else effort)
 
-    def weighted(self, effort: Thoroughness) -> Surrogate:
+    def weighted(self, effort: Thoroughness) -> WeightedSurrogate:
         """The surrogate on worlds, even if there is a closed form."""
-        return self._surrogate(False, effort)
+        return self._surrogate(False, effort)  # type: ignore[return-value]
 
     def _decider(self, belief: Surrogate, effort: Thoroughness) -> Decider:
         return Decider(self.program, self.belief.history, belief, effort, derive(self.seed, "decider"))
