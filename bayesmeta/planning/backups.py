@@ -62,12 +62,11 @@ class _Memo:
 class Backups:
     """Remembers the gain from optimal continuation (R - V) of each state that it has backed up.
 
-    Under `Certificate` the gain is minus the expected remaining cost. A `strict` shortlist applies from the first
-    step on, so that episodes never leave the states that are remembered.
+    Under `Certificate` the gain is minus the expected remaining cost.
     """
 
-    def __init__(self, objective: Objective, shortlist: Shortlist | None = None, strict: bool = False) -> None:
-        self.objective, self.shortlist, self.strict = objective, shortlist, strict
+    def __init__(self, objective: Objective, shortlist: Shortlist | None = None) -> None:
+        self.objective, self.shortlist = objective, shortlist
         self.certify = objective.needs_proof
         self._memos: tuple[_Memo, ...] = ()  # only ever replaced, so copies can share it
 
@@ -118,7 +117,7 @@ class Backups:
             sample = state.take(torch.arange(0, len(state), 32, device=stops.device)) if len(state) > 1_024 else None
             if sample is None or (self._room(sample) <= 0).double().mean() > 0.05:  # else it isn't worth its time
                 considered = considered & (self._room(state) > 0)[:, None]
-        if self.shortlist is not None and (self.strict or crowd * considered.shape[1] > _CROWD):
+        if self.shortlist is not None and crowd * considered.shape[1] > _CROWD:
             considered = considered & (self.shortlist(state) | state.last)
         return considered
 
@@ -139,7 +138,7 @@ class Backups:
                 if allowance.effort.expired:
                     return Declined("The exact solution takes longer than `seconds` allows.")
                 stops = self._stops(state)
-                considered = self._considered(state, stops, len(keys)) if depth or self.strict else state.open
+                considered = self._considered(state, stops, len(keys)) if depth else state.open
                 steps = transitions(state, considered, self.objective, depth > 0, self.shortlist is not None)
                 if isinstance(steps, Declined):
                     return steps

@@ -47,7 +47,7 @@ class GridPolicy:
         found, slots = ((state.actions.labels == labels[:, None]) & state.open).max(-1)
         return slots.masked_fill(~found, HALT), (found | (labels == HALT)) & (stages < len(self.choices) - 1)
 
-    def after(self, stages: Tensor, labels: Tensor) -> Tensor:
+    def after(self, stages: Tensor, labels: Tensor, outcomes: Tensor) -> Tensor:
         return self.following[stages, labels.clamp_max(self.following.shape[1] - 1)]
 
 

@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import zip_longest
 
+import torch
+
 from ..core.objectives import Objective
 from ..core.seeds import derive
 from ..inference.batched.base import required
-from ..inference.batched.likelihoods import FEW_DIMENSIONS, Tables, Tabulated
+from ..inference.batched.likelihoods import FEW_DIMENSIONS, LikelihoodTable, Tables, Tabulated
 from ..inference.batched.state import State
 from ..inference.scoring_rules import Quadratic
 from ..voc.blinkered import on_short_lattices
@@ -17,16 +19,19 @@ from .agents import GAUSSIAN, IN_PARTS
 from .base_policy import BasePolicy, delay_of
 from .effort import Effort
 from .induction import chained, induced
-from .race import margin
-from .rollouts import RolloutEstimator, group_size, on_particles
+from .rollouts import RolloutEstimator, on_particles
 from .routes import Routes
 from .signals import tabulated_faithfully
 from .simulator import BLIND, Simulator
+from .tallies import TallyPolicy, tallied
+from .trials import Trial
 
 SHAPED_WEIGHT, MAX_SHAPED = 0.36, 64  # the last is of computations times decisions
 PLAIN_DIMENSIONS = 2  # in so few, weights on particles are as good as the posterior
-TRIAL_STEPS, CLEARER = 8, 0.98  # agents forecast after so many steps, and a rival must cut the errors to this
 PART_WORK, PAIR_WORK = 5e6, 5e4  # of tabulating parts: for each computation, and for it with each decision
+THOROUGH = 0.12  # a search of tallies that neglects less than this has no rivals
+SUFFICIENT = 0.97  # the share of the log likelihoods' variance that one statistic must carry
+COARSE = 4
 CHEAPER = 3  # an agent whose steps are so many times cheaper is kept unless another forecasts better
 
 Family = list[RolloutEstimator]  # one agent with each of its policies, the default first
@@ -46,18 +51,37 @@ class Lineup:
 
     def estimators(self) -> list[RolloutEstimator]:
         """Each base policy with each kind of agent that may suit, the default first."""
+        if not (tallies := self._tallies()):
+            return self._by_ratings()
+        first = replace(self._family([BasePolicy("myopic", cost_weight=SHAPED_WEIGHT)])[0], grid=tallies)
+        return [first] if tallies.neglect < THOROUGH else [first, *self._by_ratings()]
+
+    def _tallies(self) -> TallyPolicy | None:
+        root, effort = self.root, self.effort
+        if self.long or self.pending or self.objective.needs_proof or not (effort.thorough or effort.sharing > 1):
+            return None
+        if not (on_particles(root) and root.mdp.static and root.open.any()) or root.beliefs.scoring_rule:
+            return None
+        if self._tables.unknowns > FEW_DIMENSIONS:
+            return None
+        return tallied(self.simulator(self._tables).weighted(root), self.objective, effort.share(0.6))
+
+    def _by_ratings(self) -> list[RolloutEstimator]:
         if not (own := self._in_parts()):
             return self._whole()
         parts = self.simulator(self._tables).parts
         assert parts is not None
-        if parts.fits and parts.independent and (parts.together or self._tables.scoring_rule):
+        if parts.fits and parts.independent and (parts.together or self._tables.scoring_rule or self._coarse):
             return own
         rivals, root = self._whole(), self.root
         rival = replace(rivals[0], grid=None)
         if rival.agent is GAUSSIAN and not rivals[0].grid and CHEAPER * own[0].work(root).step < rival.work(root).step:
-            ahead = not self._sees_further(rival, own[0])
-        else:  # an ensemble has the true utility, which decides better than a poor fit whatever their forecasts
-            ahead = (parts.fits or not rival.missed(root)) and self._sees_further(own[0], rival)
+            ahead = not self._trial(rival, own[0]).won
+        elif parts.fits or not rival.missed(root):  # an ensemble has the true utility, which decides better
+            trial, sound = self._trial(own[0], rival), parts.fits and parts.independent and not rivals[0].grid
+            ahead = trial.won or (sound and rival.agent is GAUSSIAN and trial.disputed)
+        else:
+            ahead = False
         return [own[0], rivals[0], *own[1:]] if ahead else rivals
 
     @property
@@ -67,6 +91,13 @@ class Lineup:
     @property
     def _curved(self) -> bool:
         return self.simulator(self._tables).missed(self.root) > BLIND
+
+    @property
+    def _coarse(self) -> bool:
+        """Whether every step has so few outcomes that its exact myopic value is the better guide."""
+        options = self.root.actions.options[self.root.open].tolist()
+        kernels = (self._tables.likelihood(option).kernel for option in options)
+        return self.root.has_signals and all(own.exact and len(own.outcomes) <= COARSE for own in kernels)
 
     def _family(self, policies: list[BasePolicy]) -> Family:
         return [RolloutEstimator(self.objective, p, simulator=self.simulator, pending=self.pending) for p in policies]
@@ -82,7 +113,8 @@ class Lineup:
         wanted = (effort.thorough or self._tables.unknowns > FEW_DIMENSIONS) and root.open.any()
         if not (wanted and work <= effort.tuning * effort.sharing and self.simulator(self._tables).parts):
             return []
-        return [replace(own, agent=IN_PARTS) for own in self._family(_policies(root, self.objective)[:2])]
+        family = [replace(own, agent=IN_PARTS) for own in self._family(_policies(root, self.objective)[:2])]
+        return family[::-1] if self._coarse else family
 
     def _whole(self) -> list[RolloutEstimator]:
         """The agents that keep one belief about the whole world."""
@@ -140,7 +172,7 @@ class Lineup:
         if faithful and not careful and (few or not (tables.scoring_rule or self._curved)):
             return weighted, [], False
         rivals = weighted[:2] if few and careful else []
-        if rivals and self._sees_further(rivals[0], gaussian[0]):
+        if rivals and self._trial(rivals[0], gaussian[0]).won:
             return rivals if self._shapes or tables.scoring_rule else rivals[::-1], gaussian[:1], True
         return gaussian, rivals, self._curved
 
@@ -155,7 +187,8 @@ class Lineup:
             return []
         family = family if self.effort.thorough else self._plain  # episodes read the grid from their own particles
         gridded = [replace(agents[0], grid=grid) for agents in (family, rivals) if agents]
-        return gridded + family if single else family + gridded
+        sufficient = all(map(_exponential, map(beliefs.tables.likelihood, root.actions.options[root.open].tolist())))
+        return gridded + family if single and sufficient else family[:1] + gridded + family[1:]
 
     def _induced(self, family: Family, rivals: Family) -> list[RolloutEstimator]:
         """With a grid that takes the lead's steps to be Normal, if there is one."""
@@ -166,17 +199,8 @@ class Lineup:
         listed = isinstance(root.beliefs, Tabulated) and root.beliefs.exact  # a few worlds are seldom near Gaussian
         return family + gridded if listed else gridded + family[: 1 + bool(rivals)] + rivals[1:]
 
-    def _sees_further(self, rival: RolloutEstimator, holder: RolloutEstimator) -> bool:
-        """Whether one agent forecasts the utilities better after the same results, which shows sooner than gains do."""
-        root, effort = self.root, self.effort
-        rates = holder.base_policy.rates(holder.seen(root), holder.objective).masked_fill(~root.open, -1)[0]
-        favourites = root.actions.labels[0, rates.topk(min(TRIAL_STEPS // 2, int(root.open.sum()))).indices]
-        plan = favourites.repeat(TRIAL_STEPS)[:TRIAL_STEPS]
-        size = min(32, group_size(effort.tuning / 4, rival.work(root).step, TRIAL_STEPS))
-        if size < 4:
-            return False
-        own, held = (agent.misses(root, plan, size, derive(self.seed, "agents"), effort) for agent in (rival, holder))
-        return bool(margin(CLEARER * held - own) > 0)
+    def _trial(self, rival: RolloutEstimator, holder: RolloutEstimator) -> Trial:
+        return Trial.of(self.root, rival, holder, self.effort, derive(self.seed, "agents"))
 
 
 def _policies(root: State, objective: Objective) -> list[BasePolicy]:
@@ -193,6 +217,16 @@ def _policies(root: State, objective: Objective) -> list[BasePolicy]:
     if not root.mdp.problem.repeat or math.isinf(objective.budget):
         return family
     return family + [BasePolicy(reach=0.15)] if objective.price else [BasePolicy(reach=0.15), *family]
+
+
+def _exponential(likelihood: LikelihoodTable) -> bool:
+    """Whether its log likelihoods are nearly multiples of one function, so that a lead sums up any results."""
+    weights, probs = likelihood.weights.double(), likelihood.kernel.probs
+    masses, logs = weights @ probs, probs.clamp_min(1e-300).log()
+    logs = logs - weights @ logs
+    logs = (logs - (logs @ masses)[:, None]) * weights.sqrt()[:, None] * masses.sqrt()
+    sizes = torch.linalg.svdvals(logs).square()
+    return bool(sizes[0] >= SUFFICIENT * sizes.sum())
 
 
 def _in_turn(*families: Family) -> list[RolloutEstimator]:

@@ -83,7 +83,7 @@ class RealBatch(RolloutBatch):
         else:
             uniforms = self.random.uniforms(ids, labels.new_tensor(state.mdp.label_keys)[labels], runs)
             shown = by_each(options, lambda option, rows: self._shown(option, ids[rows], runs[rows], uniforms[rows]))
-            after = state.advanced(slots, _updated(state, options, shown), shown)
+            after, self.shown = state.advanced(slots, _updated(state, options, shown), shown), shown
             likelihoods = self.companions.likelihoods(self.sets[ids], options, shown)
         self.taken[ids] += repeats
         return after, self._gains(state, after, likelihoods, costs)

@@ -20,6 +20,7 @@ from .effort import Effort
 from .induction import GridPolicy
 from .signals import tabulated_faithfully
 from .simulator import Simulator
+from .tallies import TallyPolicy
 
 # In a macro-action: go on by the base policy; stop; or run its favourite, whether or not that seems to pay.
 NO_STEP, STOP_STEP, ANY_STEP = -1, -2, -3
@@ -49,7 +50,7 @@ class Continuation:
     objective: Objective
     base_policy: BasePolicy
     horizon: int = MAX_STEPS
-    grid: GridPolicy | None = None
+    grid: GridPolicy | TallyPolicy | None = None
     agent: Agent = WEIGHTED
     simulator: Callable[[Tables], Simulator] = field(default=Simulator, repr=False)
     pending: tuple[int, ...] = ()
@@ -77,6 +78,7 @@ class RolloutBatch:
         self.gains, self.lengths = torch.zeros_like(self.counted), torch.zeros_like(self.counted[0])
         self.controls = self.gains.new_zeros(*self.gains.shape, self.CONTROLS)  # variates, whose means are zero
         self.stages = torch.zeros_like(random.streams)
+        self.shown = self.gains[:, :0]  # the last step's outcomes, if they were real
         self.step, self.steps, self.complete = 0, 0, True
 
     @property
@@ -119,7 +121,8 @@ class RolloutBatch:
         after, gains = self._stepped(state, slots)
         self.gains.index_add_(0, state.ids, gains[:, None] * self.counted[state.ids])
         if grid := self.estimator.grid:
-            self.stages[state.ids] = grid.after(self.stages[state.ids], state.at(state.actions.labels, slots))
+            labels = state.at(state.actions.labels, slots)
+            self.stages[state.ids] = grid.after(self.stages[state.ids], labels, self.shown)
         self.steps, self.lengths = self.steps + len(state), self.lengths + self.counted[state.ids].sum(0)
         return [after]
 

@@ -122,8 +122,8 @@ class RolloutEstimator(Continuation):
         return Scores(means, steps / len(rollouts), lengths.tolist(), work, complete)
 
     @_audited
-    def misses(self, origin: State, plan: Tensor, size: int, seed: int, effort: Effort) -> Tensor:
-        """`[GROUPS]`, on particles, the agent's losses in forecasting the utilities after a fixed `plan [L]`."""
+    def forecasts(self, origin: State, plan: Tensor, size: int, seed: int, effort: Effort) -> tuple[Tensor, Tensor]:
+        """On particles, the utilities `[GROUPS * size, D]` that the agent expects after a `plan [L]`, and the true."""
         draws = torch.arange(GROUPS * size, device=origin.ids.device)
         random = CommonRandomNumbers(draws // size, seed, draws % size, size)
         batch = RealBatch(replace(self, horizon=0), plan.expand(len(draws), -1), random, effort, OWN_STOP)
@@ -136,12 +136,7 @@ class RolloutEstimator(Continuation):
             return batch.choose(state)
 
         play(start, self.objective, choose, batch, math.inf)
-        truth, leader = batch.simulator.utilities[batch.worlds], origin.leaders
-        if rule := origin.beliefs.scoring_rule:
-            return -rule.score(forecasts, truth).view(GROUPS, size).mean(-1)
-        errors, leads = (own - own[:, leader] for own in (forecasts - truth, truth))
-        scales = leads.square().mean(0).sqrt() - leads.mean(0).clamp_max(0)  # so hopeless decisions count for little
-        return (errors / scales.clamp_min(1e-300)).square().sum(-1).view(GROUPS, size).mean(-1)
+        return forecasts, batch.simulator.utilities[batch.worlds]
 
     @_audited
     def greedy(self, origin: State, size: int, seed: int, effort: Effort) -> list[int]:

@@ -211,7 +211,7 @@ class Sampled(Plan):
 
     def observe(self, ids: Tensor, labels: Tensor, outcomes: Tensor) -> None:
         if self.estimator.grid and self.stages is not None:
-            self.stages[ids] = self.estimator.grid.after(self.stages[ids], labels)
+            self.stages[ids] = self.estimator.grid.after(self.stages[ids], labels, outcomes)
 
     def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
         if not state.open.any():  # a belief inferred after the last step has no kernels for an agent to read

@@ -12,8 +12,7 @@ from torch import Tensor
 from ..core.declined import Declined
 from ..core.objectives import Objective
 from ..core.seeds import derive
-from ..inference.batched.base import Listing
-from ..inference.batched.likelihoods import FEW_DIMENSIONS, Tabulated
+from ..inference.batched.likelihoods import Tabulated
 from ..inference.batched.state import State
 from ..policy import Policy
 from .backups import Backups
@@ -24,13 +23,12 @@ from .fantasies import Fantasies
 from .macro_actions import MacroAction, find_macros, may_have_macros
 from .plan import Appraisal, Plan
 from .race import GROUPS
-from .simulator import BLIND, Simulator, tell_together
+from .simulator import tell_together
 from .twins import twins
 
 # The sum follows a computation while its rate is over this share of the price; the backups then choose the stop.
 PERSISTENCE = 0.2
 MAX_MACRO_STATES, MAX_WASTED = 4_096, 32
-MAX_GUIDED_STEPS = 12
 
 
 def plan_by_summing(fantasies: Fantasies, objective: Objective, effort: Effort, seed: int) -> Plan | Declined:
@@ -41,11 +39,8 @@ def plan_by_summing(fantasies: Fantasies, objective: Objective, effort: Effort, 
     if effort.rollouts is not None:
         work = min(work, work / 30 + GROUPS * effort.rollouts * root.open.shape[1] * root.mdp.work.step)
     policy = BasePolicy.default(objective, "myopic" if isinstance(root.beliefs, Tabulated) else "repeats")
-    widths: tuple[int, ...] = (1, 2) if root.beliefs.exact else ()
-    if effort.sharing > 1 and _may_guide(root, objective):
-        widths, work = (2,), 3 * work
-    for width in widths:
-        backups = Backups(objective, partial(_favourites, policy, objective, width), strict=not root.beliefs.exact)
+    for width in (1, 2) if root.beliefs.exact else ():
+        backups = Backups(objective, partial(_favourites, policy, objective, width))
         if isinstance(found := backups.values(root, work, effort, optional=True), Declined) or not torch.equal(*found):
             break
         plan = Summed(fantasies, found[0], backups, policy, replace(effort, summed=4 * work), seed)
@@ -53,17 +48,6 @@ def plan_by_summing(fantasies: Fantasies, objective: Objective, effort: Effort, 
     if blind and tell_together(root) and not find_macros(root, objective, work / 15, effort, derive(seed, 0)):
         return Declined("The steps tell only together, which no shortlist sees.")
     return plan
-
-
-def _may_guide(root: State, objective: Objective) -> bool:
-    """Sums over particles give no values. But many episodes may follow them, if the particles will last."""
-    beliefs, steps = root.beliefs, float(root.budget.max()) / max(root.mdp.cheapest, 1e-300)
-    if not isinstance(beliefs, Tabulated) or beliefs.exact or beliefs.scoring_rule or objective.needs_proof:
-        return False
-    if not (root.mdp.static and 1 < beliefs.tables.unknowns <= FEW_DIMENSIONS and 1 <= steps <= MAX_GUIDED_STEPS):
-        return False
-    listed = all(map(beliefs.listable, root.actions.options[0].tolist())) if isinstance(beliefs, Listing) else False
-    return listed and Simulator(beliefs.tables).missed(root) <= BLIND  # or the shortlist would miss what pays
 
 
 def _favourites(policy: BasePolicy, objective: Objective, width: int, state: State) -> Tensor:
@@ -98,14 +82,10 @@ class Summed(Plan):
 
     def choose(self, state: State, objective: Objective, seed: int) -> Tensor:
         (distinct, places), effort = state.distinct(), self.effort.started(len(state))
-        # What is remembered holds only for the worlds that it was summed over.
-        lasting = state.beliefs.exact or len(state.mdp.root.history) == len(self.fantasies.states.mdp.root.history)
-        backups = self.backups if lasting else Backups(objective, self.backups.shortlist, strict=True)
-        if isinstance(found := backups.values(distinct, effort.summed, effort), Declined):
+        if isinstance(found := self.backups.values(distinct, effort.summed, effort), Declined):
             # The episodes have left the states that were affordable at the root.
             return self.base_policy.choose(state, objective, self.base_policy.rates(state, objective))
-        values = self._with_macros(distinct, found[0], effort, seed) if state.beliefs.exact else found[0]
-        return best_slots(distinct, objective, values)[places]
+        return best_slots(distinct, objective, self._with_macros(distinct, found[0], effort, seed))[places]
 
     def _with_macros(
         self, state: State, values: Tensor, effort: Effort, seed: int, alike: Sequence[int] = ()

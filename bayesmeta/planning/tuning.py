@@ -22,7 +22,7 @@ from .rollouts import RolloutEstimator, group_size, on_particles
 from .simulator import Simulator
 
 PRECISION = 0.0002  # of the gain: a smaller lead is not worth more rollouts
-COST_WEIGHTS, LEAST_WEIGHT = (1.3, 1.0, 0.8, 0.6, 0.48, 0.36, 0.27, 0.18, 0.12, 0.08), 1e-4
+COST_WEIGHTS, LEAST_WEIGHT = (1.3, 1.0, 0.8, 0.6, 0.48, 0.36, 0.27, 0.18, 0.12, 0.07, 0.035), 1e-4
 NOISY_STAGES = ((0.6, 64), (0.0, 0), (0.4, 1_024))  # on particles, where a few rollouts tell nothing
 # Each stage's share of the work, and the most rollouts in a group.
 STAGES = ((0.2, 16), (0.4, 128), (0.4, 1_024))
@@ -64,7 +64,7 @@ def tuned(
     if not objective.price and horizon < longest < math.inf and repeatable:
         return family[0], longest
     no_macro, weights = root.ids.new_zeros(1, 0), [_cost_weights(own, root) for own in family]
-    piloting = Stops(weights[0][:1] if len(weights[0]) == 1 else weights[0][-3:-2])  # one that doesn't stop at once
+    piloting = Stops(weights[0][:1] if len(weights[0]) == 1 else weights[0][-4:-3])  # one that doesn't stop at once
     pilot = replace(family[0], horizon=horizon).run(root, no_macro, 1, derive(seed, "pilot"), effort, piloting)
     for size in () if root.mdp.static else (4, 8, 0):
         # Steps get cheaper as the same kernels come up again.

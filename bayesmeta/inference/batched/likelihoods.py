@@ -22,7 +22,7 @@ from ..population import Population
 from ..tables import KernelTable, tabulate
 from ..utility_table import UtilityTable
 from .base import BeliefBatch
-from .many_runs import Averages, QuasiLikelihood
+from .many_runs import Averages
 
 FEW_DIMENSIONS = 6  # in more, a few particles soon all miss the truth
 STAND_IN_OUTCOMES = 48
@@ -34,13 +34,18 @@ NEGLIGIBLE = 1e-17
 LOPSIDED = 1e3
 # From this many classes of `LogLoss` on, listed worlds are summed by class, and have no table of utilities.
 MANY_CLASSES = 32
+# Functions of an outcome are mixed from so many modes, and judged by 2^RUNS runs. The plainest keeps this advantage.
+MODES, RUNS, CLEARLY = 8, 3, 1.15
 
 
 class LikelihoodTable:
-    """One option's table `probs [N, Y]`, and the summaries of it that values are computed from."""
+    """One option's table `probs [N, Y]`, and the summaries of it that values are computed from.
 
-    def __init__(self, kernel: KernelTable, weights: Tensor) -> None:
-        self.kernel, self.weights = kernel, weights
+    `leads` gives the utilities `[N, D]` less the best decision's, centred and scaled.
+    """
+
+    def __init__(self, kernel: KernelTable, weights: Tensor, leads: Callable[[], Tensor]) -> None:
+        self.kernel, self.weights, self._leads = kernel, weights, leads
         self.rough = weights.dtype == torch.float32
         self.probs = (kernel.probs * (kernel.probs > NEGLIGIBLE)).float() if self.rough else kernel.probs
 
@@ -96,8 +101,19 @@ class LikelihoodTable:
 
     @cached_property
     def averages(self) -> Averages:
-        """Of the signal's function over many runs."""
-        return Averages.of(QuasiLikelihood.of(self.moments[:, 0], self.moments[:, 2]).places, self.weights)
+        """Of a function of the outcome over many runs: the signal's, unless another tells clearly more of the leads.
+
+        A sample says most of a mean, but the decision may turn on the spread.
+        """
+        (shares, modes, roots), probs, weights = self._modes, self.kernel.probs, self.weights.double()
+        shares, functions = shares[:MODES].clamp(1e-300, 1), modes[:, :MODES] / roots[:, None]
+        stakes = weights[:, None] * self._leads()
+        pulls = (probs @ functions).T @ stakes
+        slopes = pulls / (shares + (1 - shares) / 2**RUNS)[:, None]  # of the leads on the functions' averages
+        aimed = functions @ slopes @ torch.linalg.eigh(pulls.T @ slopes).eigenvectors[:, -1]
+        found = [Averages.of_readings(probs, own, self.weights) for own in (functions[:, 0], aimed)]
+        plain, better = (own.explained(weights, stakes, RUNS) for own in found)
+        return found[bool(better > CLEARLY * plain)]
 
     @property
     def hats(self) -> Tensor:
@@ -204,7 +220,14 @@ class Tables:
             16, TABLE_CACHE_BYTES // (2 * table.probs.nbytes)
         ):
             del kept[next(iter(kept))]
-        return kept.setdefault(option, LikelihoodTable(table, self.weights))
+        return kept.setdefault(option, LikelihoodTable(table, self.weights, self._leads))
+
+    def _leads(self) -> Tensor:
+        table, weights = self.stakes.table, self.population.weights
+        leads = table - table[:, (weights @ table).argmax(), None]
+        means = weights @ leads
+        sizes = (weights @ leads.square()).sqrt() - means  # so hopeless decisions count for little
+        return (leads - means) / sizes.clamp_min(1e-300)
 
     def simulate(self, option: int, rows: Tensor, seed: int) -> Tensor:
         """`[B, W]`, what the user's kernel really shows in the worlds at `rows [B]`."""

@@ -56,6 +56,18 @@ class Averages(NamedTuple):
         chances = torch.threshold(pad(chances, (0, 0, 0, 0, 0, spare)), 1e-12, 0)  # subnormal products are slow
         return cls(pad(hats, (0, spare)).to(weights.dtype), chances.to(weights.dtype))
 
+    @classmethod
+    def of_readings(cls, probs: Tensor, readings: Tensor, weights: Tensor) -> "Averages":
+        """For the `readings [Y]` of outcomes whose chances are `probs [N, Y]`."""
+        readings = readings / (weights.double() @ probs @ readings.square()).sqrt().clamp_min(1e-300)
+        means = probs @ readings
+        return cls.of(QuasiLikelihood.of(means, probs @ readings.square() - means.square()).places, weights)
+
+    def explained(self, weights: Tensor, stakes: Tensor, level: int) -> Tensor:
+        """The variance that 2^level runs resolve in centred numbers, given as `stakes [N, D]` times the `weights`."""
+        sums = torch.cat([weights[None], stakes.T]) @ self.hats.double() @ self.chances[:, level].double()
+        return (sums[1:].square() / sums[0].clamp_min(1e-300)).sum()
+
 
 def _hats(knots: Tensor, values: Tensor) -> Tensor:
     """`[len(values), len(knots)]`, the weights that interpolate linearly at `values`."""
