@@ -219,11 +219,17 @@ class Valuation(Contest):
 
 
 def _higher(groups: Tensor, floors: Tensor) -> Tensor:
-    """The higher of two estimates `[..., GROUPS]`, with the greater error, since chance may have decided.
+    """The higher of two estimates `[..., GROUPS]`. Noisier `floors` count only where they are clearly higher.
 
-    Noisier `floors` count only where they are clearly higher.
+    Chance may have put an estimate under a surer floor. Its error then becomes the root mean square of what it could
+    truly exceed the floor by, as a truncated Normal gives it, or the floor's own if that is more.
     """
-    raised = groups + (floors - groups).mean(-1, keepdim=True).clamp_min(0).nan_to_num(0, 0)
+    means, errors = groups.mean(-1), error(groups).clamp_min(1e-300)
+    short = (floors.mean(-1) - means).clamp_min(0).nan_to_num(0, 0)
+    z = (short / errors).clamp_max(30)
+    kept = (1 + z * z - z * math.sqrt(2 / math.pi) / torch.special.erfcx(z / math.sqrt(2))).sqrt()
+    kept = kept.maximum((error(floors) / errors).nan_to_num(0).clamp_max(1))
+    raised = groups + short[..., None] - (1 - kept[..., None]) * (groups - means[..., None])
     clear = (margin(floors - groups, BEHIND) > 0) | ~groups.isfinite().all(-1)
     surer = (error(floors) <= error(groups)) & groups.isfinite().all(-1)
     return torch.where(surer[..., None], raised, torch.where(clear[..., None], floors, groups))
