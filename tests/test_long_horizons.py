@@ -21,25 +21,42 @@ def between(estimate, low, high):
     return low - 4 * estimate.stderr <= estimate.value <= high + 4 * estimate.stderr and estimate.stderr < 0.05 * high
 
 
-def two_hypotheses(chance, law):
-    observe, loss = lambda h, _: pyro.sample("y", law(h)), lambda h, accept: 2 * (1 - h) if accept else h
-    return bm.Problem(drawn(dist.Bernoulli(chance)), observe, ["test"], decisions=[0, 1], loss=loss)
+def walds_test(chance, observe):
+    """The values and the optimum, if a step tells as much as a shift of 0.03 standard deviations.
 
-
-@pytest.mark.parametrize(
-    ("chance", "law"),
-    [(0.5, lambda h: dist.Normal(0.03 * h, 1.0)), (0.15, lambda h: dist.Bernoulli(0.4925 + 0.015 * h))],
-)
-def test_walds_test_of_thousands_of_steps(chance, law):
-    """In continuous time, reaching a belief costs the rise in a potential, so the optimum is a convex envelope."""
+    In continuous time, reaching a belief costs the rise in a potential, so the optimum is a convex envelope.
+    """
     price, beliefs = 2e-5, np.linspace(0.001, 0.999, 999)
     potential = lambda p: price * 2 / 0.03**2 * (2 * p - 1) * special.logit(p)
     totals = np.minimum(beliefs, 2 * (1 - beliefs)) + potential(beliefs)
     low, high = beliefs < chance - 1e-9, beliefs > chance + 1e-9
     shares = (chance - beliefs[low, None]) / (beliefs[high] - beliefs[low, None])
     optimum = chance - ((1 - shares) * totals[low, None] + shares * totals[high]).min() + potential(chance)
-    values = dynamic(two_hypotheses(chance, law), bm.Price(price))
+    loss = lambda h, accept: 2 * (1 - h) if accept else h
+    problem = bm.Problem(drawn(dist.Bernoulli(chance)), observe, ["test"], decisions=[0, 1], loss=loss)
+    return dynamic(problem, bm.Price(price)), optimum
+
+
+@pytest.mark.parametrize(
+    ("chance", "law"),
+    [
+        (0.5, lambda h: dist.Normal(0.03 * h, 1.0)),
+        (0.15, lambda h: dist.Bernoulli(0.4925 + 0.015 * h)),
+        (0.5, lambda h: dist.Normal(h * torch.full((4,), 0.015), 1.0).to_event(1)),
+    ],
+)
+def test_walds_test_of_thousands_of_steps(chance, law):
+    values, optimum = walds_test(chance, lambda h, _: pyro.sample("y", law(h)))
     assert values.best == "test" and between(values["test"], 0.95 * optimum, optimum)
+
+
+def test_a_weak_correlation_in_a_simulator_is_found():
+    def observe(h, _, rng):
+        a, b = rng.normal(size=2)
+        return np.array([a, 0.03 * float(h) * a + b])
+
+    values, optimum = walds_test(0.5, observe)
+    assert values.best == "test" and abs(values["test"].value - optimum) < 4 * values["test"].stderr
 
 
 def test_a_prior_with_two_modes_gains_more_than_any_fixed_sample():

@@ -27,7 +27,9 @@ def optimum(centres, spread, safe, price, budget):
 
     def run(tallies, arm):
         (wins, losses), chance = tallies[arm], mean(arm, *tallies[arm])
-        won, lost = (best((*tallies[:arm], own, *tallies[arm + 1 :])) for own in [(wins + 1, losses), (wins, losses + 1)])
+        won, lost = (
+            best((*tallies[:arm], own, *tallies[arm + 1 :])) for own in [(wins + 1, losses), (wins, losses + 1)]
+        )
         return chance * won + (1 - chance) * lost - price
 
     @cache
@@ -41,7 +43,11 @@ def optimum(centres, spread, safe, price, budget):
 
 @pytest.mark.parametrize(
     ("centres", "spread", "safe", "price", "budget"),
-    [([0.0, 0.3, -0.4], 1.0, 0.0, 0.003, 10), ([-2.5, -2.2], 1.0, 0.15, 0.0005, 24), ([0.0, 0.2], 0.8, 0.62, 0.002, 16)],
+    [
+        ([0.0, 0.3, -0.4], 1.0, 0.0, 0.003, 10),
+        ([-2.5, -2.2], 1.0, 0.15, 0.0005, 24),
+        ([0.0, 0.2], 0.8, 0.62, 0.002, 16),
+    ],
     ids=["three arms", "rare successes", "near a stop"],
 )
 def test_logit_normal_arms_reach_their_optimum(centres, spread, safe, price, budget):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import combinations
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ LOST = 1 / 3  # a signal whose variance is under this share of their error's nee
 WEAK = 0.05  # a step is weak if it resolves less than this share of the leads' variance
 CAUGHT = 0.93  # curves serve if they catch this share of that
 MAX_READINGS, MAX_CLASSES = 48, 64
+MAX_CROSSED = 4  # elements whose products are features too, where no likelihood shows how they go together
 MAX_CURVED = 32  # in a wider outcome, no curve is fitted to each element
 COLLINEAR = 0.995
 WORLD = 0.15  # the weight of what an outcome tells most of, beside each utility
@@ -86,6 +88,7 @@ class _Runs(NamedTuple):
         blur: The variance of the error in a mean, as a share of the value's own.
         probs: `[N, S]`, if the outcomes are those of a table.
         statistics: Makes a function that gives sufficient statistics of outcomes, if the `stakes` are free of noise.
+        paired: Whether so much noise cancels in the `stakes` that they can pick among more features.
     """
 
     outcomes: Tensor
@@ -96,6 +99,7 @@ class _Runs(NamedTuple):
     blur: float = 0.0
     probs: Tensor | None = None
     statistics: Callable[[], Callable[[Tensor], Tensor]] | None = None
+    paired: bool = False
 
 
 def learned(tables: Tables, option: int, leads: Tensor, long: bool = False) -> Signal:
@@ -116,11 +120,12 @@ def learned(tables: Tables, option: int, leads: Tensor, long: bool = False) -> S
     if can_share(tables, option) and (shared := SharedRuns(tables, option)).overlap:
         statistics = partial(sufficient, tables, option, shared.anchors, shared.logs)
         masses = leads.new_full(shared.outcomes.shape[:1], 1 / len(shared.outcomes))
-        runs = _Runs(shared.outcomes, masses, shared.stakes(leads), shared.means, shared.variances)
-        return signal(runs._replace(statistics=statistics), replicated)
+        stakes = shared.stakes(leads)
+        runs = _Runs(shared.outcomes, masses, stakes, shared.means, shared.variances, statistics=statistics)
+        return signal(runs, replicated)
     paired: PairedRuns | None = PairedRuns(tables, option, leads)
     while paired:
-        runs = _Runs(paired.outcomes, paired.masses, paired.stakes(), paired.means, paired.variances)
+        runs = _Runs(paired.outcomes, paired.masses, paired.stakes(), paired.means, paired.variances, paired=True)
         found, paired = signal(runs, replicated), paired.refined() if long else None
     return found
 
@@ -153,16 +158,18 @@ def _features(
 ) -> Callable[[Tensor], Tensor]:
     """Curves of each element, unless a weak step tells much more than they do. A likelihood is slower to read."""
     (computation, history), program, width = tables.recipes[option], tables.program, tables.layout(option).width
-    learns = bool(program.kernel(computation, history).refusal)
+    learns, middle = bool(program.kernel(computation, history).refusal), outcomes[:, :width].median(0).values
 
     def extended(shown: Tensor) -> Tensor:
         if not learns or width < 2:
             return shown
         # What was learned to stand for a likelihood also knows of a vector's spread and tails.
-        summaries = program.summaries(computation, history, shown[:, :width])
-        return torch.cat([summaries, shown[:, : width * (width <= MAX_READINGS)]], 1)
+        own = [program.summaries(computation, history, shown[:, :width]), shown[:, : width * (width <= MAX_READINGS)]]
+        if runs.paired and width <= MAX_CROSSED:
+            own += [a * b for a, b in combinations((shown[:, :width] - middle).split(1, 1), 2)]
+        return torch.cat(own, 1)
 
-    fitted = _fitted(extended(outcomes), masses, runs.stakes, classes=learns and not runs.blur)
+    fitted = _fitted(extended(outcomes), masses, runs.stakes, classes=learns and runs.paired)
     roots = masses.clamp_min(1e-300).sqrt()[:, None]
     shifts = runs.stakes / roots
     if runs.statistics and (long or shifts.square().sum() < WEAK):
