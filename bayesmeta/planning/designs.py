@@ -16,9 +16,8 @@ from ..core.objectives import Objective
 from ..inference.belief import Belief
 from ..inference.continuous.gaussian import span, whitened
 from ..inference.continuous.reports import gaussian_target
+from ..inference.continuous.surrogate import LEAST_NOISE
 from .design_search import STEP_WORK, DesignSearch
-
-LEAST_NOISE = 1e-9  # as a share of a reading's variance
 
 
 def has_designs(belief: Belief) -> bool:

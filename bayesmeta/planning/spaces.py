@@ -7,27 +7,32 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..core.actions import STOP
+from ..core.actions import STOP, WAIT
 from ..core.declined import Declined
 from ..core.errors import ArgumentError
 from ..core.estimates import Values
 from ..core.history import Label
 from ..core.losses import LogLoss, SquaredError
-from ..core.objectives import Objective, fits
+from ..core.objectives import COST_TOLERANCE, Objective, fits
 from ..core.spaces import Space
 from ..inference.belief import Belief
 from ..inference.continuous.charges import Aim, Charges
+from ..inference.continuous.gaussian import NotGaussian
 from ..inference.continuous.search import Search, search_of
+from ..inference.continuous.targets import shows_everything
 from ..voc.myopic import affordable, myopic_voc
 from ..voc.searched import as_bounds, favouring
 from .designs import design_values, has_designs
 from .entropy import entropy_values
+from .joint_points import joint_points
 
 # With no more steps than this to go, planning may beat the best single step.
 ENDGAME = 3
-PLANNED, FOLLOWING = 7, 2  # computations in all, and those that are proposed for later steps
+PLANNED, JOINT = 7, 6  # the fewest computations in all, and the most that are proposed together
+PATHS, FOLLOWING, NEAR = 4, 2, 0.005  # guesses at the outcomes, the steps of each, and the gap at which points are one
 DESIGNED = 32
 # Where costs differ, the cost of the best single step is also spent in this many parts.
 PARTS = (2, 4)
@@ -66,7 +71,7 @@ def greedy_choice(belief: Belief, objective: Objective, seed: int, hurried: bool
         return Declined("A step may pay only with those that follow it.")
     if objective.needs_proof or not belief.available:
         return Declined("There is no myopic VOC.")
-    coarse = belief.finely_scored and belief.posterior.method != "gaussian"  # no plan would be surer
+    coarse = belief.finely_scored and belief.posterior.method != "gaussian"
     search, hurried = search_of(belief, seed), hurried or (coarse and len(belief.history) >= LONG_RUN)
     if (found := search.greedy(Aim(objective.budget, per_cost=True), hurried or not search.charges.even)) is None:
         return Declined("Nothing is affordable.")
@@ -75,7 +80,9 @@ def greedy_choice(belief: Belief, objective: Objective, seed: int, hurried: bool
         return Declined("No computation pays by itself.")
     if not search.charges.even and _dearest(search, objective) > PARTS[0] * cost:
         return Declined("Many cheap steps tell less than their gains add up to, and one dear step may beat them.")
-    settled = search.charges.even and (hurried or coarse or not fits(2 * cost, objective.budget))
+    # About all of Θ, no step tells more for following another, so a plan would gain little.
+    whole = coarse and shows_everything(belief.program, problem.loss.target)  # type: ignore[union-attr]
+    settled = search.charges.even and (hurried or whole or not fits(2 * cost, objective.budget))
     return choice if settled or fits((ENDGAME + 1) * cost, objective.budget) else Declined("The end is near.")
 
 
@@ -107,9 +114,41 @@ def _proposed(search: Search, objective: Objective, careful: bool) -> list[Label
     telling = search.peaks(Aim(objective.budget, per_cost=True, information=True), False).units[:1]
     # What follows must fit the budget together with the first step.
     first = next((n for n, own in enumerate(found) if _fits_twice(search, own.units[:1], objective)), 0)
-    later = search.sequel(aims[first], found[first].units[0], FOLLOWING)
+    later = _following(search, objective, aims[first], found[first].units[0], careful)
     ordered = [search.labels(units, objective.budget) for units in (telling, later)]
     return labels + ordered[0] + ordered[1] if found[0].gains[0] > 0 else ordered[0] + labels + ordered[1]
+
+
+def _together(search: Search, objective: Objective, found: list[Label]) -> list[Label]:
+    """The points of a good fixed design, given some that are good alone."""
+    if search.listed or objective.needs_proof or not found:
+        return []
+    most = DESIGNED if has_designs(search.belief) or search.belief.finely_scored else JOINT
+    try:
+        return search.labels(joint_points(search, objective, search.units(found), most), objective.budget)
+    except NotGaussian:
+        return []
+
+
+def _following(search: Search, objective: Objective, aim: Aim, first: Tensor, careful: bool) -> Tensor:
+    """Points `[K, axes]` that the greedy rule could choose after `first`."""
+    if has_designs(search.belief):  # whatever the outcomes are
+        return search.sequel(Aim(objective.budget, per_cost=True), first, DESIGNED // 4, 0.5)
+    steps = int(min(FOLLOWING, max(1, objective.budget / float(search.charges.costs(first)) - 1 + COST_TOLERANCE)))
+    quick = careful and search.sweep.vectorised and not isinstance(search.belief.problem.decisions, Space)
+    paths = PATHS if quick else 2
+    found = [search.sequel(aim, first, steps if quick else 1, (n + 0.5) / paths) for n in range(paths)]
+    units = torch.cat([first[None], *found])
+    near = ((units[:, None] - units).abs() < NEAR / units.new_tensor(search.sizes).nan_to_num(posinf=1.0)).all(-1)
+    return units[~near.tril(-1).any(1)][1:]
+
+
+def _raised(values: Values, others: Values, keep_choice: bool = False) -> Values:
+    """The higher of two plans' values."""
+    raised = {c: max(own, others.get(c, own), key=float) for c, own in values.items()}
+    chosen = lambda best: Values(raised, values.quantity, values.costs, values.objective, best)
+    kept = values.best is not STOP if keep_choice else values.best is WAIT and chosen(None).best is STOP
+    return chosen(values.best if kept else None)
 
 
 def over_shortlist(
@@ -123,10 +162,13 @@ def over_shortlist(
     if not found and not belief.pending:
         return Values({}, "dynamic VOC", {}, objective)
     found = found if isinstance(chosen, Declined) else [chosen, *found]
-    if found and has_designs(belief):  # whose values cost so little that many more points can be tried
-        later = search.sequel(Aim(objective.budget, per_cost=True), search.units(found[:1])[0], DESIGNED // 4)
-        narrowed = search.narrowed(found + search.labels(later, objective.budget), DESIGNED)
-        if not isinstance(values := design_values(narrowed, objective, affordable(narrowed, objective)), Declined):
+    found += (joint := _together(search, objective, found))
+    if found and has_designs(belief):
+        designed = lambda few: design_values(few, objective, affordable(few, objective))
+        if not isinstance(values := designed(search.narrowed(found, PLANNED)), Declined):
+            # Among many points that are nearly as good, a beam can lose the design that they were climbed for.
+            alone = designed(search.narrowed(joint, 0)) if joint else values
+            values = values if isinstance(alone, Declined) else _raised(values, alone)
             return values if search.listed else as_bounds(favouring(values, found[0]))
     narrowed = search.narrowed(found, PLANNED)
     costs, boxed = affordable(narrowed, objective), lambda: plan(narrowed.finite)
@@ -137,7 +179,5 @@ def over_shortlist(
         narrowed = narrowed.narrowed(decisions=decisions)
     values = plan(narrowed.finite)
     if belief.finely_scored and not (belief.pending or objective.needs_proof):  # boxes hide what a step tells
-        single = myopic_voc(narrowed, objective, seed=seed)
-        raised = {c: max(own, single[c], key=float) for c, own in values.items()}
-        values = Values(raised, values.quantity, values.costs, objective, None if values.best is STOP else values.best)
+        values = _raised(values, myopic_voc(narrowed, objective, seed=seed), keep_choice=True)
     return as_bounds(values if search.listed or not found else favouring(values, found[0]))

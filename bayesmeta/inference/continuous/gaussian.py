@@ -7,6 +7,7 @@ row is 1 and then the mean of z.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from statistics import NormalDist
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from ...program.worlds import Worlds
 from ..batched.base import padded
 from ..population import Posterior
 from .closed import gaussian_readings
-from .surrogate import Gain, Surrogate, Target
+from .surrogate import LEAST_NOISE, Gain, Surrogate, Target
 
 NODES, DRAWS = 24, 256
 REACH = 4.0
@@ -146,14 +147,24 @@ class GaussianSurrogate(Surrogate):
     def posteriors(self, sweep: Sweep, unit: Tensor, nodes: int) -> tuple[Tensor, Tensor]:
         return self.outlook(self.gains(sweep, unit[None])[0], nodes)
 
-    def after(self, sweep: Sweep, unit: Tensor, seed: int) -> "GaussianSurrogate":
-        return self.given(self.gains(sweep, unit[None])[0], seed)
+    def after(self, sweep: Sweep, unit: Tensor, seed: int, level: float | None = None) -> "GaussianSurrogate":
+        return self.given(self.gains(sweep, unit[None])[0], seed, level)
 
-    def given(self, gain: Tensor, seed: int) -> "GaussianSurrogate":
+    def loadings(self, table: Tensor) -> Tensor:
+        return table[:, 1:]
+
+    def signals(self, sweep: Sweep, units: Tensor) -> Tensor:
+        gains = self.gains(sweep, units)
+        noise = (1 + LEAST_NOISE) * torch.eye(gains.shape[1]).to(gains) - gains @ gains.mT
+        return torch.linalg.solve_triangular(torch.linalg.cholesky_ex(noise).L, gains, upper=False)
+
+    def given(self, gain: Tensor, seed: int, level: float | None = None) -> "GaussianSurrogate":
         """`after`, for a computation's `gain [R, F]`."""
         sizes, axes = torch.linalg.eigh(gain @ gain.T)
         shrunk = axes / (1 + (1 - sizes).clamp_min(0).sqrt()) @ axes.T @ gain  # Potter's update
         outcome = torch.randn(len(gain), generator=generator(derive(seed, "outcome")), dtype=torch.float64).to(gain)
+        if level is not None:
+            outcome[:1] = NormalDist().inv_cdf(level)
         return replace(self, later=(*self.later, (gain, shrunk, outcome)))
 
     def deciding(self, sweep: Sweep, table: Tensor) -> Gain:

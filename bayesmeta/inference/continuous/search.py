@@ -117,11 +117,12 @@ class Search:
             self._conjugate = False
             return self.peaks(aim, careful)
 
-    def sequel(self, aim: Aim, first: Tensor, steps: int) -> Tensor:
-        """The computations `[K, axes]` that would be chosen after `first`, on one guess at each outcome."""
+    def sequel(self, aim: Aim, first: Tensor, steps: int, level: float) -> Tensor:
+        """The computations `[K, axes]` that would follow `first`, if its outcome is at that quantile `level`."""
         belief, found = self.surrogate(aim, ROUGH), first[None]
         for step in range(steps):
-            belief = belief.after(self.sweep, found[-1], derive(self.seed, "sequel", step))
+            belief = belief.after(self.sweep, found[-1], derive(self.seed, "sequel", step), level)
+            level = min(0.9, max(0.1, 2 * level % 1))  # its next binary digits, so that paths part again
             found = torch.cat([found, self._climbed(belief, aim, ROUGH, self._screened(aim, ROUGH)).units[:1]])
         return found[1:]
 
@@ -154,8 +155,13 @@ class Search:
             return belief.informing(self.sweep, None if target is None or shows_everything(program, target) else target)
         if isinstance(loss, SquaredError):
             return belief.estimating(self.sweep, belief.of_target(loss.target))
-        stakes = lambda worlds: UtilityTable.of(program, worlds, self.belief.history).table
-        return belief.deciding(self.sweep, belief.tabulated(stakes))
+        return belief.deciding(self.sweep, self.stakes(belief))
+
+    def stakes(self, belief: Surrogate) -> Tensor:
+        """The table of the decisions' utilities; of a space, for some points of which one is always fairly good."""
+        if isinstance(self.belief.problem.decisions, Space):
+            return (decider := self._decider(belief, ROUGH)).table(decider.pool)
+        return belief.tabulated(lambda worlds: UtilityTable.of(self.program, worlds, self.belief.history).table)
 
     def _climbed(self, belief: Surrogate, aim: Aim, effort: Thoroughness, units: Tensor) -> Peaks:
         deciding = isinstance(self.belief.problem.decisions, Space) and not aim.information

@@ -18,6 +18,7 @@ from ...program.worlds import Worlds
 
 Gain = Callable[[Tensor], Tensor]  # the value `[M]` of the computations at coordinates `[M, axes]`
 Target = Callable[[Any], Any]
+LEAST_NOISE = 1e-9  # as a share of a reading's variance
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,16 @@ class Surrogate(ABC):
         """The chances `[J]` of some outcomes of one computation, and the beliefs `[J, N]` after them."""
 
     @abstractmethod
-    def after(self, sweep: Sweep, unit: Tensor, seed: int) -> "Surrogate":
-        """The belief after a random outcome of one computation."""
+    def after(self, sweep: Sweep, unit: Tensor, seed: int, level: float | None = None) -> "Surrogate":
+        """The belief after a random outcome of one computation, or the one at that quantile `level`."""
+
+    @abstractmethod
+    def loadings(self, table: Tensor) -> Tensor:
+        """`[D, F]`, whose rows have the covariances of the table's as their products."""
+
+    @abstractmethod
+    def signals(self, sweep: Sweep, units: Tensor) -> Tensor:
+        """`[M, R, F]`, the `loadings` of each computation's mean outcome, in units of its noise."""
 
     @abstractmethod
     def deciding(self, sweep: Sweep, table: Tensor) -> Gain:

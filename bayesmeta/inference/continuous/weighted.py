@@ -11,6 +11,7 @@ from torch import Tensor
 from ...core.history import History, Label
 from ...core.outcomes import Layout
 from ...core.seeds import derive, generator
+from ...program.families import Family
 from ...program.kernel_batch import KernelBatch
 from ...program.learning.features import Features
 from ...program.learning.selection import Summaries
@@ -23,7 +24,7 @@ from ..cells import Cells, standardised
 from ..population import Population
 from ..tables import faithful_table, systematic
 from .outcomes import Likelihoods, likelihoods
-from .surrogate import ROUGH, Gain, Surrogate, Target, Thoroughness
+from .surrogate import LEAST_NOISE, ROUGH, Gain, Surrogate, Target, Thoroughness
 
 WORLDS_PER_CELL = 32
 ENTRIES = 2**17  # of the likelihoods that are held at once, which then stay in the cache
@@ -129,10 +130,37 @@ class WeightedSurrogate(Surrogate):
         _, chances, rows = next(self._outlooks(sweep, unit[None], nodes))
         return chances[0], rows[0]
 
-    def after(self, sweep: Sweep, unit: Tensor, seed: int) -> "WeightedSurrogate":
+    def after(self, sweep: Sweep, unit: Tensor, seed: int, level: float | None = None) -> "WeightedSurrogate":
         chances, rows = self.posteriors(sweep, unit, self.effort.nodes)
+        if level is not None:
+            return replace(self, row=rows[(chances.cumsum(0)[:-1] < level).sum()])
         drawn = torch.multinomial(chances, 1, generator=generator(derive(seed, "outcome"), chances.device))
         return replace(self, row=rows[drawn[0]])
+
+    def loadings(self, table: Tensor) -> Tensor:
+        return (table - (table @ self.row)[..., None]) * self.row.sqrt()
+
+    def signals(self, sweep: Sweep, units: Tensor) -> Tensor:
+        found = []
+        for rows, piece in sweep.pieces(units):
+            if (moments := _moments(sweep.parameters(piece, self.worlds))) is None:
+                labels = sweep.space.labels(units[rows].detach().cpu().numpy())
+                found += [(row[None], self._drawn(sweep, own, int(row))) for row, own in zip(rows, labels, strict=True)]
+            else:
+                found.append((rows, self._in_noise(*moments)))
+        width = max(own.shape[1] for _, own in found)
+        return in_order([(rows, torch.nn.functional.pad(own, (0, 0, 0, width - own.shape[1]))) for rows, own in found])
+
+    def _drawn(self, sweep: Sweep, label: Label, number: int) -> Tensor:
+        """`signals`, from two runs in each world."""
+        seeds = (derive(self.seed, "signals", number, run) for run in range(2))
+        a, b = (self.program.simulate(self.worlds, label, sweep.history, seed)[None] for seed in seeds)
+        return self._in_noise((a + b) / 2, (a - b).square() / 2)
+
+    def _in_noise(self, means: Tensor, variances: Tensor) -> Tensor:
+        loadings = self.loadings(means.mT)
+        noise = self.row @ variances + LEAST_NOISE * loadings.square().sum(-1) + 1e-100
+        return (loadings * noise.rsqrt()[..., None]).nan_to_num(0.0, 0.0, 0.0)
 
     def _averaged(self, sweep: Sweep, worth: Callable[[Tensor], Tensor], perfect: Tensor | None = None) -> Gain:
         """The mean `worth` of the beliefs after an outcome. `perfect [N]` is that of knowing each world.
@@ -189,6 +217,18 @@ class WeightedSurrogate(Surrogate):
             return 2 * together - apart  # few worlds in a class seem to tell it apart, and half as many twice as much
 
         return self._averaged(sweep, divergence)
+
+
+def _moments(found: tuple[Family, Tensor] | None) -> tuple[Tensor, Tensor] | None:
+    """The means and variances `[m, N, R]` of a family with parameters `[m, N, P]`, if it has them."""
+    if found is None:
+        return None
+    law, shape = found[0].law(found[1]), (*found[1].shape[:2], -1)
+    try:
+        means, variances = law.mean.reshape(shape), law.variance.reshape(shape)
+    except NotImplementedError:
+        return None
+    return (means, variances) if variances.isfinite().all() else None
 
 
 def _classes(values: Tensor, most: int) -> Tensor:
