@@ -8,7 +8,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from scipy import stats
-from scipy.special import entr, expit
+from scipy.special import entr, expit, ndtr, softmax
 
 import bayesmeta as bm
 from benchmarks.continuous_cases import standard
@@ -69,6 +69,48 @@ def test_a_nuisance_is_measured_too():
 def test_a_spread_is_learned_beside_an_unknown_mean():
     observe = lambda x, _: pyro.sample("y", dist.Normal(x[0], x[1].exp()))
     check(on_particles(standard(2), observe, [0], lambda x: x[1]), bm.Budget(100), math.log(199) / 2, 0.1)
+
+
+def test_a_nuisance_that_scales_the_signal_widens_the_report():
+    mean = lambda x, c: np.e ** (x[1] + c * x[0])
+    observe = lambda x, c: pyro.sample("y", dist.Normal(mean(x, c), 2.0))
+    axis, stream = np.linspace(-4.5, 4.5, 120), np.random.default_rng(0)
+    grid, worlds = np.meshgrid(axis, axis, indexing="ij"), stream.normal(size=(2, 1500, 1, 1))
+    logs = -(grid[0] ** 2 + grid[1] ** 2) / 2
+    for c in (-1, 1):  # fifty runs of each
+        shown = mean(worlds, c) + stream.normal(size=worlds[0].shape) * 2 / 50**0.5
+        logs = logs - (shown - mean(grid, c)) ** 2 * 50 / 8
+    truth = entr(softmax(-(axis**2) / 2)).sum() - entr(softmax(logs, (1, 2)).sum(2)).sum(1).mean()
+    check(on_particles(standard(2), observe, [-1, 1], lambda x: x[0]), bm.Budget(100), truth, 0.04)
+
+
+def test_the_highest_of_four_means_is_learned_by_adapting():
+    """Against a rule that is played on the exact posterior. A fixed design tells little over half as much."""
+    stream, grid, rows = np.random.default_rng(0), np.linspace(-4, 5, 200), np.arange(2000)
+    worlds, means, variances = stream.normal(size=(2000, 4)), np.zeros((2000, 4)), np.ones((2000, 4))
+
+    def highest():
+        """`[world, arm, grid]`, the chance that the arm is the highest and has that mean."""
+        scores = (grid - means[..., None]) / variances[..., None] ** 0.5
+        below = ndtr(scores).clip(1e-300)
+        found = np.exp(-(scores**2) / 2) / variances[..., None] ** 0.5 / below * below.prod(1, keepdims=True)
+        return found / found.sum((1, 2), keepdims=True)
+
+    before = entr(highest().sum(1)).sum(1).mean()
+    for _ in range(8):
+        own = rows, ((highest().sum(2) * variances) ** 2 / (variances + 0.49)).argmax(1)
+        share = variances[own] / (variances[own] + 0.49)
+        means[own] += share * (worlds[own] + 0.7 * stream.normal(size=2000) - means[own])
+        variances[own] *= 1 - share
+    observe = lambda x, c: pyro.sample("y", dist.Normal(x[c], 0.7))
+    belief = on_particles(standard(4), observe, range(4), lambda x: x.max())
+    check(belief, bm.Budget(8), before - entr(highest().sum(1)).sum(1).mean(), 0.08)
+
+
+def test_adapting_to_a_nuisance_alone_tells_nothing():
+    observe = lambda x, c: pyro.sample("y", dist.Normal((x[1] + c).tanh(), 0.3))
+    values = bm.dynamic_voc(on_particles(standard(2), observe, range(2), lambda x: x[0]), bm.Budget(6), seed=0)
+    assert all(own.value <= 4 * own.stderr < 0.02 for own in values.values())
 
 
 def test_uncorrelated_readings_of_one_number_are_not_counted_twice():

@@ -16,7 +16,7 @@ def highest(problem, steps):
     return max(bm.dynamic_voc(bm.infer(problem, seed=0), bm.Budget(steps), seed=0).values(), key=float)
 
 
-@pytest.mark.parametrize("name", ["dose_sign", "threshold_squared", "threshold_log", "location_log"])
+@pytest.mark.parametrize("name", ["dose_sign", "decay_log", "threshold_squared", "threshold_log", "location_log"])
 def test_the_best_adaptive_plan_is_nearly_reached(name):
     case = CASES[name]
     value, (fixed, adaptive) = highest(case.problem(), case.steps), case.optima(points=25)

@@ -1,7 +1,7 @@
 """Dynamic VOC under `LogLoss` of a continuous target with no closed form: the best of some plans' values.
 
 Information about all of Θ adds up step by step, so there the greedy rule is rolled out. Where its weights give out,
-or the target is only a part of Θ, fixed designs are valued.
+or the target is only a part of Θ, fixed designs are valued, and for a part also a plan that adapts.
 """
 
 import math
@@ -19,19 +19,22 @@ from ..core.history import Label
 from ..core.objectives import Objective
 from ..core.seeds import derive
 from ..inference.belief import Belief
+from ..inference.continuous.charges import Aim
 from ..inference.continuous.search import Search
 from ..inference.continuous.surrogate import CAREFUL, FINE
 from ..inference.continuous.targets import PLANNED_CELLS, shows_everything
 from ..program.rows import columns
 from ..voc.myopic import myopic_voc
+from .information_adaptive import adaptive_bounds
 from .information_designs import design_bounds
 from .information_rollouts import greedy_rollouts
 
 MAX_COMPUTATIONS = 128  # that a plan draws on
-# Plans that see the target in boxes add nothing to a design of more steps or more nats, or for more numbers.
+# Plans that adapt to results add nothing to a design of more steps or more nats, or for more numbers.
 BOXED_STEPS, BOXED_NATS, BOXED_NUMBERS = 64, 0.7 * math.log(PLANNED_CELLS), 2
 # A first step isn't measured with care if it gains under this share of what follows, or a design has more steps.
 SLIGHT, FEW_STEPS = 0.25, 8
+FEW_OUTCOMES = 8
 
 
 def entropy_values(
@@ -60,9 +63,23 @@ def entropy_values(
     if not whole:
         coarse = max((own.value for plan in plans for own in plan.values()), default=0) < BOXED_NATS
         if not plans or coarse and steps <= BOXED_STEPS and numbers <= BOXED_NUMBERS:
-            plans.append(boxed())
+            adaptive = adaptive_bounds(belief, objective, few, seed)
+            plans += [] if isinstance(adaptive, Declined) else [adaptive]
+            # The planners look further ahead, but on many outcomes they take ten times as long and find less.
+            countable = lambda c: program.finite_kernel(program.prior.reference, c, belief.history, FEW_OUTCOMES)
+            if isinstance(adaptive, Declined) or all(map(countable, few)):
+                plans.append(boxed())
+
+    def ahead() -> bool:
+        """Whether each plan is so far above its first step that the step needs no measuring."""
+        if not 1 < steps <= FEW_STEPS:
+            return steps > FEW_STEPS
+        gains = zip(few, Search(belief, seed).gains(Aim(), list(few)).tolist(), strict=True)
+        gross = lambda c: max(plan[c].value for plan in plans) + objective.price * costs[c]
+        return all(gross(c) > (1 + SLIGHT) * gain for c, gain in gains)
+
     endless = any(program.revealed(c, belief.history).any() for c in few)
-    if not belief.pending and (endless or len(few) < len(costs) or not (whole or steps > FEW_STEPS)):
+    if not belief.pending and (endless or len(few) < len(costs) or not (whole or ahead())):
         plans.append(single())
     plans.append({c: Estimate(-objective.price * cost) for c, cost in costs.items()})
     best = {c: max((plan[c] for plan in plans if c in plan), key=lambda own: own.value - own.stderr) for c in costs}

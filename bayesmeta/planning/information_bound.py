@@ -13,7 +13,8 @@ from torch import Tensor
 from ..core.estimates import Estimate
 from ..inference.cells import standardised
 
-FOLDS = 8
+FOLDS, ROWS_PER_FEATURE = 8, 16
+UNEVEN = 0.02  # the foreseen share of the variance of a guess's miss, from which a report's width should vary
 ITERATIONS, MAX_COMPONENTS, MIXING_WORK = 12, 32, 2**23
 PAIRED = 1024  # rows whose every pair checks that a report's density sums to one
 NEARLY_NORMAL = 0.995  # the correlation with its Normal scores from which a column stays as it is
@@ -56,6 +57,13 @@ def _predicted(features: Tensor, values: Tensor) -> Tensor:
     ridges = (len(values) * share for share in (1e-10, 1e-4, 1e-2, 1e-1, 1.0))
     found = torch.stack([(x @ (pulls / (sizes[..., None] + ridge))).flatten(0, 1) for ridge in ridges])
     return found.take_along_dim((found - values).square().sum(1).argmin(0)[None, None], 0)[0]
+
+
+def _misses(features: Tensor, residuals: Tensor) -> tuple[Tensor, Tensor]:
+    """The predicted sizes `[N, D]` of the `residuals`, standardised, and which of them the features foretell at all."""
+    sizes = standardised(residuals.abs())
+    found = _predicted(features, sizes)
+    return found, (found * sizes).mean(0) > UNEVEN
 
 
 @dataclass(frozen=True)
@@ -138,8 +146,20 @@ class InformationBound:
         # Squares too, since a result may tell how far off the target is and not which way.
         guesses, spreads = _predicted(features, torch.cat([scores, scores.square() - 1], 1)).chunk(2, 1)
         telling = (spreads * (scores.square() - 1)).mean(0) > 0.1 + 4 * (guesses * scores).mean(0)
-        known = torch.cat([guesses, spreads[:, telling]], 1)
-        known = standardised(known[:, independent_columns(known, 1e-3)])
+        views = [torch.cat([guesses, spreads[:, telling]], 1)]
+        if features.shape[1] * (1 + 2 * scores.shape[1]) <= len(scores) // ROWS_PER_FEATURE:
+            misses, uneven = _misses(features, scores - guesses)
+            if uneven.any():  # a nuisance sets how much a result tells, and so how much it should count
+                both = torch.cat([guesses, misses[:, uneven]], 1)
+                crossed = (features[..., None] * both[:, None]).flatten(1)
+                crossed = standardised(torch.cat([features, crossed, guesses.square()], 1))
+                guesses = _predicted(crossed, scores)
+                views.append(torch.cat([guesses, _misses(crossed, scores - guesses)[0][:, uneven]], 1))
+        return max(map(self.of_summaries, views), key=float)
+
+    def of_summaries(self, known: Tensor) -> Estimate:
+        """What a few columns `[N, K]` tell, with no regression on them."""
+        scores, known = self.scores, standardised(known[:, independent_columns(known, 1e-3)])
         fits, after = _best_mixture(torch.cat([known, scores], 1), known.shape[1])
         gains = after - self.before
         # Where the fit misses the target's own law, chance pairs score too well (Donsker and Varadhan).

@@ -26,7 +26,7 @@ from ..program.rows import columns
 from ..program.runner import Program
 from ..program.worlds import Worlds
 from .design_search import DesignSearch
-from .information_bound import InformationBound, gaussianised, independent_columns
+from .information_bound import ROWS_PER_FEATURE, InformationBound, gaussianised, independent_columns
 
 WORLDS, HURRIED_WORLDS, WORLDS_IN_A_LOOP = 8192, 2048, 1024
 CROWD = 32  # more computations than this get half of the worlds
@@ -110,7 +110,7 @@ def _tally(probs: Tensor, count: int, stream: torch.Generator) -> Tensor:
 def _features(statistics: list[Tensor]) -> Tensor:
     """As many of each number's statistics as a regression can bear."""
     found = torch.cat(statistics, 1)
-    return found[..., : max(1, min(MAX_FEATURES, len(found) // 16) // max(1, found.shape[1]))].flatten(1)
+    return found[..., : max(1, min(MAX_FEATURES, len(found) // ROWS_PER_FEATURE) // max(1, found.shape[1]))].flatten(1)
 
 
 def _free_numbers(program: Program, target: Callable[[Any], Any], worlds: Worlds) -> Tensor:
@@ -160,6 +160,16 @@ def _true_worlds(belief: Belief, size: int, seed: int) -> Worlds:
     return population.worlds.take(systematic(population.weights, size, seed))
 
 
+def scored_worlds(belief: Belief, size: int, seed: int) -> tuple[Worlds, Tensor] | Declined:
+    """True worlds, and their targets `[N, D]` as `InformationBound` takes them."""
+    program, worlds = belief.program, _true_worlds(belief, size, seed)
+    values = _free_numbers(program, belief.problem.loss.target, worlds)  # type: ignore[union-attr]
+    if not 0 < values.shape[1] <= min(MAX_NUMBERS, len(worlds) // 32):
+        return Declined("The target has too many numbers.")
+    scores = gaussianised(values, generator(seed, program.device))
+    return worlds, scores[:, independent_columns(scores, 1e-5)]
+
+
 def design_bounds(
     belief: Belief, objective: Objective, costs: Mapping[Label, float], seed: int, hurried: bool
 ) -> tuple[dict[Label, Estimate], tuple[int, int]] | Declined:
@@ -167,12 +177,9 @@ def design_bounds(
     program, labels, due = belief.program, list(dict.fromkeys([*costs, *belief.pending])), Counter(belief.pending)
     slow = program.prior.loops or any(program.loops_in(c, belief.history) for c in labels)
     size = WORLDS_IN_A_LOOP if slow else HURRIED_WORLDS if hurried else WORLDS // (1 + (len(labels) > CROWD))
-    worlds = _true_worlds(belief, size, seed)
-    values = _free_numbers(program, belief.problem.loss.target, worlds)  # type: ignore[union-attr]
-    if not 0 < values.shape[1] <= min(MAX_NUMBERS, len(worlds) // 32):
-        return Declined("The target has too many numbers.")
-    scores = gaussianised(values, generator(seed, program.device))
-    scores = scores[:, independent_columns(scores, 1e-5)]
+    if isinstance(scored := scored_worlds(belief, size, seed), Declined):
+        return scored
+    worlds, scores = scored
     bound, draws = InformationBound(scores), (DRAWS_IN_A_LOOP if slow else DRAWS) // len(labels)
     runs = [Runs(belief, worlds, c, draws, derive(seed, "runs", number)) for number, c in enumerate(labels)]
     prices, pending = scores.new_tensor(list(costs.values())), scores.new_tensor([due[c] for c in labels])

@@ -117,6 +117,11 @@ class Search:
             self._conjugate = False
             return self.peaks(aim, careful)
 
+    def gains(self, aim: Aim, labels: list[Label]) -> Tensor:
+        """The gross myopic VOC `[M]` of some computations on the finest worlds, for stakes that need no search."""
+        with torch.no_grad():
+            return self._gain(self.weighted(FINE), aim)(self.units(labels))
+
     def sequel(self, aim: Aim, first: Tensor, steps: int, level: float) -> Tensor:
         """The computations `[K, axes]` that would follow `first`, if its outcome is at that quantile `level`."""
         belief, found = self.surrogate(aim, ROUGH), first[None]
