@@ -24,7 +24,7 @@ class Written:
     Attributes:
         shows: From `x`, a computation and the history, the law of each part of the outcome. A whole number in place
             of them reveals that element of `x`.
-        alike: Two computations that a symmetry exchanges.
+        alike: Computations that a symmetry exchanges.
     """
 
     prior: dist.Distribution
@@ -35,7 +35,7 @@ class Written:
     price: float = 0.0
     reads_history: bool = False
     repeat: bool = True
-    alike: tuple = ()
+    alike: tuple | range = ()
     seed: int = 0
     _gains: dict = field(default_factory=dict, repr=False)
     _path: list = field(default_factory=list, repr=False)
@@ -126,7 +126,7 @@ def product():
 def interactions():
     """Four options, each worth the product of two unknowns."""
     shows = lambda x, c, _: {"y": dist.Normal(x[..., c], 0.6)}
-    return Written(normals(8, 0.3), shows, lambda x: x[..., :4] * x[..., 4:], each(8), 8, 0.01, alike=(0, 1))
+    return Written(normals(8, 0.3), shows, lambda x: x[..., :4] * x[..., 4:], each(8), 8, 0.01, alike=range(8))
 
 
 def tolerances():

@@ -210,7 +210,8 @@ def broken(model, **options):
 
     # Each is an invariant's name, what should be the higher, and what should be the lower.
     claims = [("fixed plans", highest, floor)]
-    claims += [("exchangeable", *sorted(map(values.get, model.alike), key=float))] if model.alike else []
+    if alike := sorted(map(values.get, model.alike), key=float):
+        claims.append(("exchangeable", alike[0], alike[-1]))
     claims += [("upper", bm.Estimate(max(estimate.upper for estimate in values.values())), floor)]
     for c, value in values.items():
         fee = price * model.costs[c]
