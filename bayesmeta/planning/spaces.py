@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.actions import STOP, WAIT
+from ..core.actions import STOP
 from ..core.declined import Declined
 from ..core.errors import ArgumentError
 from ..core.estimates import Values
@@ -33,7 +33,7 @@ from .joint_points import joint_points
 ENDGAME = 3
 PLANNED, JOINT = 7, 6  # the fewest computations in all, and the most that are proposed together
 PATHS, FOLLOWING, NEAR = 4, 2, 0.005  # guesses at the outcomes, the steps of each, and the gap at which points are one
-DESIGNED = 32
+DESIGNED = 32  # the most that are proposed together where a long list is cheap to value
 # Where costs differ, the cost of the best single step is also spent in this many parts.
 PARTS = (2, 4)
 # Information adds up, so after this many results the last step is too small a part to search for with care.
@@ -143,14 +143,6 @@ def _following(search: Search, objective: Objective, aim: Aim, first: Tensor, ca
     return units[~near.tril(-1).any(1)][1:]
 
 
-def _raised(values: Values, others: Values, keep_choice: bool = False) -> Values:
-    """The higher of two plans' values."""
-    raised = {c: max(own, others.get(c, own), key=float) for c, own in values.items()}
-    chosen = lambda best: Values(raised, values.quantity, values.costs, values.objective, best)
-    kept = values.best is not STOP if keep_choice else values.best is WAIT and chosen(None).best is STOP
-    return chosen(values.best if kept else None)
-
-
 def over_shortlist(
     belief: Belief, objective: Objective, seed: int, chosen: Any, plan: Callable[[Belief], Values], hurried: bool
 ) -> Values:
@@ -162,16 +154,10 @@ def over_shortlist(
     if not found and not belief.pending:
         return Values({}, "dynamic VOC", {}, objective)
     found = found if isinstance(chosen, Declined) else [chosen, *found]
-    found += (joint := _together(search, objective, found))
-    if found and has_designs(belief):
-        designed = lambda few: design_values(few, objective, affordable(few, objective))
-        if not isinstance(values := designed(search.narrowed(found, PLANNED)), Declined):
-            # Among many points that are nearly as good, a beam can lose the design that they were climbed for.
-            alone = designed(search.narrowed(joint, 0)) if joint else values
-            values = values if isinstance(alone, Declined) else _raised(values, alone)
-            return values if search.listed else as_bounds(favouring(values, found[0]))
-    narrowed = search.narrowed(found, PLANNED)
+    narrowed = search.narrowed(found + _together(search, objective, found), PLANNED)
     costs, boxed = affordable(narrowed, objective), lambda: plan(narrowed.finite)
+    if found and not isinstance(values := design_values(narrowed, objective, costs), Declined):
+        return values if search.listed else as_bounds(favouring(values, found[0]))
     if not isinstance(values := entropy_values(narrowed, objective, costs, seed, hurried, boxed), Declined):
         return values if search.listed or not found else favouring(values, found[0])
     if isinstance(belief.problem.decisions, Space):  # for what many outcomes could lead to
@@ -179,5 +165,7 @@ def over_shortlist(
         narrowed = narrowed.narrowed(decisions=decisions)
     values = plan(narrowed.finite)
     if belief.finely_scored and not (belief.pending or objective.needs_proof):  # boxes hide what a step tells
-        values = _raised(values, myopic_voc(narrowed, objective, seed=seed), keep_choice=True)
+        single = myopic_voc(narrowed, objective, seed=seed)
+        raised = {c: max(own, single[c], key=float) for c, own in values.items()}
+        values = Values(raised, values.quantity, values.costs, objective, None if values.best is STOP else values.best)
     return as_bounds(values if search.listed or not found else favouring(values, found[0]))
