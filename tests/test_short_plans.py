@@ -1,5 +1,7 @@
 """Dynamic VOC over a space is worth as much as the best short plan, which is found independently."""
 
+from functools import cache
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -34,6 +36,15 @@ def confounded(at):
     return [at[0] - at[1] * at[2], 4 + 2 * at[1], 3 * at[2]]
 
 
+@cache
+def least_variance(row, dims, steps):
+    def left(points):
+        rows = np.array([row(at) for at in points.reshape(steps, dims)])
+        return np.linalg.inv(np.eye(rows.shape[1]) + rows.T @ rows)[0, 0]
+
+    return min(differential_evolution(left, [(-1, 1)] * dims * steps, seed=n, maxiter=40).fun for n in range(3))
+
+
 GAINS = {
     "log": ({"loss": bm.LogLoss(lambda w: w[0])}, lambda left: -np.log(left) / 2),
     "squared": ({"loss": bm.SquaredError(lambda w: w[0])}, lambda left: 1 - left),
@@ -46,13 +57,8 @@ GAINS = {
 def test_points_that_tell_only_together_are_found(row, dims, steps, stakes):
     (options, gain), width = GAINS[stakes], len(row(np.zeros(dims)))
 
-    def left(points):
-        rows = np.array([row(at) for at in points.reshape(steps, dims)])
-        return np.linalg.inv(np.eye(width) + rows.T @ rows)[0, 0]
-
     def observe(w, at):
         return pyro.sample("y", dist.Normal(sum(w[n] * own for n, own in enumerate(row(torch.as_tensor(at)))), 1.0))
 
-    least = min(differential_evolution(left, [(-1, 1)] * dims * steps, seed=n, maxiter=40).fun for n in range(3))
     value = highest(bm.Problem(standard(width), observe, bm.Box([-1.0] * dims, [1.0] * dims), **options), steps)
-    assert abs(value.value - gain(least)) < 4 * value.stderr + 1e-3
+    assert abs(value.value - gain(least_variance(row, dims, steps))) < 4 * value.stderr + 1e-3
