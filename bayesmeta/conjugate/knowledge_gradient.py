@@ -6,6 +6,7 @@ its expectation is a sum over its kinks (Frazier, Powell and Dayanik, 2009).
 
 import math
 from collections.abc import Callable
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -110,17 +111,30 @@ def main_kinks(gaps: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
     `slopes` are relative to the leading line's. On each side of zero this keeps the first line to overtake
     the leader and the highest at two further points, which is far cheaper than the whole envelope.
     """
-    if slopes.shape[-1] <= 2:
+    if (count := slopes.shape[-1]) <= 2:
         return gaps.expand_as(slopes), slopes.abs()
     unit = slopes.abs().amax().clamp_min(1e-300)
-    rough_gaps, rough_slopes = (gaps / unit).float(), (slopes / unit).float()
-    ratios = rough_slopes / (rough_gaps + 1e-9)
-    sides = []
-    for sign, first in ((1.0, ratios.max(-1).indices), (-1.0, ratios.min(-1).indices)):
-        further = [torch.sub(rough_gaps, rough_slopes, alpha=sign * z).min(-1).indices for z in (1.0, 2.5)]
-        lines = torch.stack([first, *further], -1)
-        rises, steepest = (sign * slopes.gather(-1, lines)).clamp_min(0).cummax(-1)
-        drops = gaps.expand_as(slopes).gather(-1, lines.gather(-1, steepest)) * (rises > 0)
-        zero = torch.zeros_like(rises[..., :1])
-        sides.append((drops.diff(prepend=zero).clamp_min(0), rises.diff(prepend=zero)))
-    return torch.cat([sides[0][0], sides[1][0]], -1), torch.cat([sides[0][1], sides[1][1]], -1)
+    # Torch is slow along a short last dimension, so a few lines go first in memory.
+    layout = torch.contiguous_format if count < 32 else torch.preserve_format
+    gaps, slopes = (own.movedim(-1, 0) for own in (gaps[(None,) * (slopes.dim() - gaps.dim())], slopes))
+    behind, rough = ((own / unit).to(torch.float32, memory_format=layout) for own in (0 - gaps, slopes))
+    ratios = rough / (1e-9 - behind)
+    further = (torch.add(behind, rough, alpha=z) for z in (1.0, -1.0, 2.5, -2.5))
+    lines = torch.stack([_highest(scores) for scores in chain((ratios, -ratios), further)]).long()
+    drops, rises = (own.expand_as(slopes).gather(0, lines).unflatten(0, (-1, 2)) for own in (gaps, slopes))
+    rises[:, 1].neg_()
+    dropped = risen = gaps.new_zeros(())
+    for drop, rise in zip(drops, rises, strict=True):
+        drop.sub_(dropped).masked_fill_(rise.sub_(risen).clamp_min_(0) == 0, 0)
+        dropped, risen = dropped + drop, risen + rise
+    return drops.clamp_min_(0).flatten(0, 1).movedim(0, -1), rises.flatten(0, 1).movedim(0, -1)
+
+
+def _highest(scores: Tensor) -> Tensor:
+    """Nearly `argmax(0)`, if the highest float32 score isn't negative. It overwrites them.
+
+    Such floats sort as their bits do. So with each one's place in its last bits, the far quicker `amax` serves.
+    """
+    places = torch.arange(len(scores), dtype=torch.int32, device=scores.device).view(-1, *[1] * (scores.dim() - 1))
+    mask = 2 ** (len(scores) - 1).bit_length() - 1
+    return scores.view(torch.int32).bitwise_and_(~mask).bitwise_or_(places).amax(0) & mask

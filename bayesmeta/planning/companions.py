@@ -86,10 +86,10 @@ def relative(logs: Tensor) -> Tensor:
 
 
 def weighed(chances: Tensor, likelihoods: Tensor, true: Tensor) -> Tensor:
-    """`chances [B, K]` times `likelihoods`. If that leaves nothing, all goes to the `true [B]` companion."""
-    chances = chances * likelihoods.to(chances.dtype)
-    chances.scatter_add_(1, true[:, None], (chances.sum(1, keepdim=True) == 0).to(chances.dtype))
-    return torch.threshold_(chances.div_(chances.sum(1, keepdim=True)), NEGLIGIBLE, 0)
+    """`chances [B, K]`, which it overwrites, times `likelihoods`. If that leaves nothing, all goes to the `true [B]`."""
+    totals = chances.mul_(likelihoods.to(chances.dtype)).sum(1, keepdim=True)
+    chances.scatter_add_(1, true[:, None], lost := (totals == 0).to(chances.dtype))
+    return torch.threshold_(chances.div_(totals + lost), NEGLIGIBLE, 0)
 
 
 class _Table(NamedTuple):
@@ -128,7 +128,7 @@ class Companions:
         """`[B, K]` in those `sets [B]`, of the `outcomes` of `options`; all zero where they aren't at hand."""
         logs = self.tables.weights.new_empty(len(sets), self.worlds.shape[1])
         for option, rows in by_option(options):
-            logs[rows] = self.logs(option, sets[rows], outcomes[rows])
+            logs.index_copy_(0, rows, self.logs(option, sets[rows], outcomes[rows]))
         return relative(logs)
 
     def logs(self, option: int, sets: Tensor, outcomes: Tensor) -> Tensor:

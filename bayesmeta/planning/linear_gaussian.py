@@ -191,7 +191,7 @@ class LinearGaussian(Lookahead, Repeating, Restricting):
 
     def _covariances(self, used: Tensor) -> Tensor:
         """Those numbered `used`, with any latents added since still at their prior."""
-        own, count = self.covariances[used], self.model.latents.shape[1]
+        own, count = self.covariances.index_select(0, used), self.model.latents.shape[1]
         if extra := count - own.shape[1]:
             own = torch.nn.functional.pad(own, (0, extra, 0, extra))
             own.diagonal(dim1=1, dim2=2)[:, -extra:] = 1
@@ -332,7 +332,9 @@ class LinearGaussian(Lookahead, Repeating, Restricting):
 
 def _times(vectors: Tensor, matrices: Tensor, which: Tensor) -> Tensor:
     """Each of `vectors [B, I]` times the one of `matrices [U, I, J]` that `which [B]` says."""
-    return vectors @ matrices[0] if len(matrices) == 1 else (matrices[which] * vectors[..., None]).sum(1)
+    if len(matrices) == 1:
+        return vectors @ matrices[0]
+    return (matrices.index_select(0, which) * vectors[..., None]).sum(1)
 
 
 def _identity(like: Tensor) -> Tensor:

@@ -111,8 +111,8 @@ class RealBatch(RolloutBatch):
             self._control(ids, padded(torch.cat([scores, scale * news[:, -1:]], 1), self.CONTROLS))
         elif state.fixed_decisions and self.chances.shape[1] > 1:
             held = news.gather(1, self.held[ids])
-            wins = (forecasts[:, None] / (scale * news.new_tensor(HEDGES)[:, None])).softmax(-1)
-            foretold = torch.linalg.vecdot(wins, (news[:, :-1] - held)[:, None])
+            wins = (forecasts.T.contiguous() / (scale * news.new_tensor(HEDGES)[:, None, None])).softmax(1)
+            foretold = (wins * (news[:, :-1] - held).T).sum(1).T
             self._control(ids, torch.cat([foretold, -held, scale * news[:, -1:]], 1))
 
     def _shown(self, option: int, ids: Tensor, runs: Tensor, uniforms: Tensor) -> Tensor:
@@ -132,7 +132,8 @@ class RealBatch(RolloutBatch):
             decisions = torch.where(moved[:, None], decisions, held)
         if self.certify:
             return -charges
-        self.chances[ids] = chances = weighed(self.chances[ids], likelihoods, self.true[ids])
+        chances = weighed(self.chances.index_select(0, ids), likelihoods, self.true[ids])
+        self.chances.index_copy_(0, ids, chances)
         means = self.companions.means(chances, sets, self.simulator.utilities)
         if means.shape != before.shape:  # there are new decisions
             self.means = self.companions.means(self.chances, self.sets, self.simulator.utilities)
