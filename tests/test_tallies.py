@@ -88,3 +88,39 @@ def test_two_cauchy_readings_are_not_summed_up_by_their_lead():
     truth = going(prior / prior.sum(), 3) - 0.2
     found = bm.dynamic_voc(bm.infer(problem, seed=0), bm.Price(price, 3), seed=0)["read"]
     assert abs(found.value - truth) < 4 * found.stderr + 0.01 * truth and found.stderr < 0.01 * truth
+
+
+@pytest.mark.parametrize("needed", [150, 230])
+def test_wells_of_one_basin_are_drilled_in_the_best_order(needed):
+    """There are seven unknowns, but few tallies."""
+    yields, costs, price, budget = [30.0, 30, 30, 60, 60, 100], [2, 2, 2, 3, 3, 6], 0.8, 12
+    logits = np.linspace(-9, 8, 401)
+    rates, weights = special.expit(logits), stats.norm.pdf(logits, -0.7, 1.3)
+
+    def chance(wet, dry):
+        return np.average(rates, weights=weights * rates ** len(wet) * (1 - rates) ** len(dry))
+
+    def stopping(wet, dry):
+        return max(
+            0, sum(y * (1 if n in wet else chance(wet, dry)) for n, y in enumerate(yields) if n not in dry) - needed
+        )
+
+    @cache
+    def drilling(wet, dry):
+        left, p = budget - sum(costs[n] for n in wet | dry), chance(wet, dry)
+        best = lambda *state: max([stopping(*state), *drilling(*state).values()])
+        offered = [n for n in range(6) if n not in wet | dry and costs[n] <= left]
+        return {n: p * best(wet | {n}, dry) + (1 - p) * best(wet, dry | {n}) - price * costs[n] for n in offered}
+
+    def prior():
+        basin = pyro.sample("basin", dist.Normal(-0.7, 1.3))
+        return pyro.sample("wet", dist.Bernoulli(logits=basin).expand([6]).to_event(1))
+
+    utility = lambda wet, develop: develop * ((wet * torch.tensor(yields)).sum() - needed)
+    options = {"decisions": [0, 1], "utility": utility, "cost": dict(enumerate(costs)), "repeat": False}
+    belief = bm.infer(bm.Problem(prior, lambda wet, well: wet[well], range(6), **options), seed=0)
+    values, none = bm.dynamic_voc(belief, bm.Price(price, budget), seed=0), frozenset()
+    truth = {n: own - stopping(none, none) for n, own in drilling(none, none).items()}
+    assert truth[values.best] == pytest.approx(max(truth.values()))
+    for well, own in values.items():
+        assert own.value == pytest.approx(truth[well], abs=4 * own.stderr + 0.01 * max(truth.values()))

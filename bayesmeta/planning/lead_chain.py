@@ -23,13 +23,17 @@ OUTCOMES = 256  # that are simulated where no table is faithful
 
 
 class Layer(NamedTuple):
-    """The moves from the stages of one depth: from which, with what label and option, to which; and their costs."""
+    """The moves from the stages of one depth: from which, with what label and option, to which; and their costs.
+
+    One move is `leading` to each next stage: its beliefs stand for those of all that end there.
+    """
 
     parents: Tensor
     labels: Tensor
     options: Tensor
     children: Tensor
     costs: Tensor
+    leading: Tensor
 
 
 class Steps(NamedTuple):
@@ -40,13 +44,14 @@ class Steps(NamedTuple):
     chances: Tensor
 
     def backed_up(self, leads: Tensor, values: Tensor) -> Tensor:
-        """`[moves, KNOTS]` gross values, given the next stages' `leads` and their `values` of going on."""
+        """Gross `values [moves, 2, KNOTS]`, as `going_on` takes them, given the next stages' `leads` and `values`."""
         moves, blur = self.after - self.leads[..., None], going_on(leads, values, self.after.flatten(1))[1]
         # Interpolation spreads the steps, so they are first narrowed by as much.
         added, own = ((self.chances * part.view_as(moves)).sum(-1, keepdim=True) for part in (blur, moves.square()))
         narrowed = self.leads[..., None] + moves * (1 - (added / own.clamp_min(1e-300)).clamp_max(0.75)).sqrt()
         onward = going_on(leads, values, narrowed.flatten(1))[0].view_as(moves)
-        return (self.chances * (self.after.clamp_min(0) + onward.clamp_min(0))).sum(-1)
+        now = torch.stack([self.after.clamp_min(0), moves.clamp_min(0)], 1)
+        return torch.linalg.vecdot(self.chances[:, None], now + onward.clamp_min(0)[:, None])
 
 
 def chain_work(beliefs: Tabulated, layers: Sequence[Layer]) -> float:
@@ -62,24 +67,23 @@ def steps_of(beliefs: Tabulated, layers: Sequence[Layer]) -> Iterator[Steps]:
     scores = torch.linspace(-REACH, REACH, KNOTS).to(tables.stakes.table)
     levels, widths = torch.special.ndtr(scores), (-scores.square() / 2).softmax(0)
     weights, masses, table = beliefs.weights.expand(1, KNOTS, -1), widths[None], cache(lambda n: _table(tables, n))
-    for parents, _, options, children, _ in layers:
-        width, (stages, places) = max(table(n).shape[1] for n in options.tolist()), children.unique(return_inverse=True)
+    for parents, _, options, children, _, leading in layers:
+        width = max(table(n).shape[1] for n in options.tolist())
         rows, sums = parents - first, scores.new_zeros(3, len(parents), KNOTS, width)
         for option, moves in by_option(options):
             sums[:, moves] = padded((weights[rows[moves]] * stakes[:, None, None]) @ table(option), width).double()
         chances, (after, sizes) = sums[0] / sums[0].sum(-1, keepdim=True), sums[1:] / sums[0].clamp_min(1e-300)
         yield Steps((chances * after).sum(-1), after, chances)
-        # One move leads on to each stage. Its beliefs are drawn by how much is still at stake in them.
-        moves = torch.zeros_like(stages).scatter_(0, places, torch.arange(len(places)).to(places))
-        doubts = (sizes - after.abs())[moves].flatten(1).clamp_min(0) + 1e-4 * float(gains.abs().mean()) + 1e-300
-        order = after[moves].flatten(1).argsort()
-        totals = ((masses[rows[moves], :, None] * chances[moves]).flatten(1) * doubts).gather(1, order).cumsum(1)
+        # A stage's beliefs are drawn by how much is still at stake in them.
+        doubts = (sizes - after.abs())[leading].flatten(1).clamp_min(0) + 1e-4 * float(gains.abs().mean()) + 1e-300
+        order, rows = after[leading].flatten(1).argsort(), rows[leading]
+        totals = ((masses[rows, :, None] * chances[leading]).flatten(1) * doubts).gather(1, order).cumsum(1)
         picks = order.gather(1, torch.searchsorted(totals, levels * totals[:, -1:]).clamp_max(order.shape[1] - 1))
-        weights, masses = weights[rows[moves, None], picks // width], widths / doubts.gather(1, picks)
-        for option, own in by_option(options[moves]):
+        weights, masses = weights[rows[:, None], picks // width], widths / doubts.gather(1, picks)
+        for option, own in by_option(options[leading]):
             weights[own] *= table(option).T[picks[own] % width]
         weights = torch.threshold_(weights.div_(weights.sum(-1, keepdim=True)), NEGLIGIBLE, 0)
-        first = int(stages[0])
+        first = int(children.min())
 
 
 def _table(tables: Tables, option: int) -> Tensor:
@@ -96,12 +100,13 @@ def _table(tables: Tables, option: int) -> Tensor:
 def going_on(leads: Tensor, values: Tensor, points: Tensor) -> tuple[Tensor, Tensor]:
     """The gain over stopping at `points [B, n]`, and the variance by which interpolating has blurred them.
 
-    It is interpolated from the `values [B, KNOTS]` of going on at `leads`, as those have no kink.
+    `values [B, 2, KNOTS]` holds the value of going on at `leads`, and the gain if the next step were to break a tie.
+    The first is smooth after a strong step. After a weak one it has a kink, where the second caps it.
     """
     leads = leads.cummax(1).values
     points = points.clamp(leads[:, :1], leads[:, -1:])
     right = torch.searchsorted(leads, points).clamp_(1, KNOTS - 1)
     low, high = leads.gather(1, right - 1), leads.gather(1, right)
     shares = (points - low) / (high - low).clamp_min(1e-300)
-    between = torch.lerp(values.gather(1, right - 1), values.gather(1, right), shares)
-    return between - points.clamp_min(0), (points - low) * (high - points)
+    between, most = (torch.lerp(own.gather(1, right - 1), own.gather(1, right), shares) for own in values.unbind(1))
+    return most.minimum(between - points.clamp_min(0)), (points - low) * (high - points)

@@ -15,14 +15,14 @@ from ..inference.batched.likelihoods import FEW_DIMENSIONS, LikelihoodTable, Tab
 from ..inference.batched.state import State
 from ..inference.scoring_rules import Quadratic
 from ..voc.blinkered import on_short_lattices
-from .agents import GAUSSIAN, IN_PARTS
+from .agents import GAUSSIAN, IN_PARTS, WEIGHTED
 from .base_policy import BasePolicy, delay_of
 from .effort import Effort
 from .induction import chained, induced
 from .rollouts import RolloutEstimator, on_particles
 from .routes import Routes
 from .signals import tabulated_faithfully
-from .simulator import BLIND, Simulator
+from .simulator import AGENT_PARTICLES, BLIND, Simulator
 from .tallies import TallyPolicy, tallied
 from .trials import Trial
 
@@ -54,6 +54,9 @@ class Lineup:
         if not (tallies := self._tallies()):
             return self._by_ratings()
         first = replace(self._family([BasePolicy("myopic", cost_weight=SHAPED_WEIGHT)])[0], grid=tallies)
+        if self._tables.unknowns > FEW_DIMENSIONS and len(tallies.choices) > AGENT_PARTICLES:
+            default, *others = self._by_ratings()  # as it may have fitted the quirks of its particles
+            return [default, first, *others]
         return [first] if tallies.neglect < THOROUGH else [first, *self._by_ratings()]
 
     def _tallies(self) -> TallyPolicy | None:
@@ -61,8 +64,6 @@ class Lineup:
         if self.long or self.pending or self.objective.needs_proof or not (effort.thorough or effort.sharing > 1):
             return None
         if not (on_particles(root) and root.mdp.static and root.open.any()) or root.beliefs.scoring_rule:
-            return None
-        if self._tables.unknowns > FEW_DIMENSIONS:
             return None
         return tallied(self.simulator(self._tables).weighted(root), self.objective, effort.share(0.6))
 
@@ -91,6 +92,11 @@ class Lineup:
     @property
     def _curved(self) -> bool:
         return self.simulator(self._tables).missed(self.root) > BLIND
+
+    @property
+    def _faithful(self) -> bool:
+        options = self.root.actions.options[self.root.open].tolist()
+        return all(tabulated_faithfully(self._tables, option) for option in options)
 
     @property
     def _coarse(self) -> bool:
@@ -164,12 +170,11 @@ class Lineup:
         if self.long and self.objective.price and root.open.sum() > 1 and root.has_signals:
             # One step is worth next to nothing, but several computations may bear on one lead.
             gaussian.insert(0, replace(gaussian[0], base_policy=replace(gaussian[0].base_policy, optimism=1.3)))
-        faithful = all(tabulated_faithfully(tables, option) for option in root.actions.options[root.open].tolist())
         # Each element of an outcome costs the weighted agent a likelihood on every particle.
         few = max(tables.unknowns, *(tables.program.layout(*own).width for own in tables.recipes)) <= FEW_DIMENSIONS
-        if faithful and tables.unknowns <= PLAIN_DIMENSIONS and (self._shapes or tables.scoring_rule):
+        if self._faithful and tables.unknowns <= PLAIN_DIMENSIONS and (self._shapes or tables.scoring_rule):
             return weighted, gaussian[: self.effort.thorough], False
-        if faithful and not careful and (few or not (tables.scoring_rule or self._curved)):
+        if self._faithful and not careful and (few or not (tables.scoring_rule or self._curved)):
             return weighted, [], False
         rivals = weighted[:2] if few and careful else []
         if rivals and self._trial(rivals[0], gaussian[0]).won:
@@ -187,6 +192,8 @@ class Lineup:
             return []
         family = family if self.effort.thorough else self._plain  # episodes read the grid from their own particles
         gridded = [replace(agents[0], grid=grid) for agents in (family, rivals) if agents]
+        if self._faithful:  # then the agent that it was found on is as good as the posterior
+            gridded.sort(key=lambda own: own.agent is not WEIGHTED)
         sufficient = all(map(_exponential, map(beliefs.tables.likelihood, root.actions.options[root.open].tolist())))
         return gridded + family if single and sufficient else family[:1] + gridded + family[1:]
 
