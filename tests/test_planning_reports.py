@@ -86,3 +86,19 @@ def test_ten_heavy_tailed_arms_gain_what_round_robin_does(loss, gains):
     found = leading(dist.Normal(torch.zeros(10), 1.0), noise, range(10), loss, bm.Budget(30))
     assert found.value >= gains.mean() - 3 * math.hypot(found.stderr, stats.sem(gains))
     assert found.stderr < 0.05 * found.value
+
+
+def test_an_infinite_regret_leaves_no_finite_error_or_bound():
+    prior, observe = lambda: pyro.sample("x", dist.Cauchy(0.0, 1.0)), lambda x, _: pyro.sample("y", dist.Normal(x, 1.0))
+    belief = bm.infer(bm.Problem(prior, observe, [0], decisions=[0, 1], utility=lambda x, d: d * (x - 0.5)), seed=0)
+    with pytest.warns(RuntimeWarning, match="regret seems to be infinite"):
+        values = bm.dynamic_voc(belief, bm.Price(0.01, budget=3), rollouts=64, seed=0)
+    assert values.best == 0 and values[0].stderr == values[0].upper == float("inf")
+
+
+def test_a_kernel_that_fails_in_a_rollout_names_the_history():
+    prior = lambda: pyro.sample("x", dist.Laplace(0.0, 1.0))
+    observe = lambda x, _, history: pyro.sample("y", dist.Normal(x, [1.0, 2.0][len(history)]))
+    belief = bm.infer(bm.Problem(prior, observe, [0], decisions=[0, 1], utility=lambda x, d: d * x), seed=0)
+    with pytest.raises(bm.ModelError, match=r"IndexError.*after the 2-step history \[\(0, "):
+        bm.dynamic_voc(belief, bm.Budget(4), seed=0)

@@ -70,6 +70,12 @@ class Sampling:
     def costs(self, computations: Sequence[Hashable]) -> dict[Hashable, float]:
         return {computation: self.program.problem.cost_of(computation, self.history) for computation in computations}
 
+    def doubted(self) -> bool:
+        """Whether no error can be trusted. If so it warns."""
+        if self.doubt:
+            warnings.warn(f"{self.doubt} Sampled values have infinite errors.", RuntimeWarning, stacklevel=2)
+        return bool(self.doubt)
+
     def refined(self, measure: Measure, keys: Sequence[Hashable], width: float) -> Results:
         """`measure` on the worlds at hand, and again on as many as the leading values need.
 
@@ -84,8 +90,7 @@ class Sampling:
             population = self.sampler.population(pilot, derive(seed, "pilot"))
         looped = program.mapper.looped()
         found = measure(population, keys, derive(seed, 0))
-        if self.doubt:
-            warnings.warn(f"{self.doubt} Sampled values have infinite errors.", RuntimeWarning, stacklevel=2)
+        if self.doubted():
             return {key: result.widened(math.inf) for key, result in found.items()}
         slow = program.mapper.looped() != looped or (not population.exact and program.prior.loops)
         size, larger = len(population.worlds), LARGER if self.precision else 1

@@ -21,7 +21,8 @@ from .floors import above_myopic
 from .guided import among_many
 from .pending import values_with_pending
 from .plan import Plan, Planner
-from .report import best, reported
+from .report import best, reported, unbounded
+from .rollouts import on_particles
 from .sampled import plan_by_sampling
 from .shortcuts import shortcut
 from .spaces import cheapest_cost, check_listed, greedy_choice, over_shortlist
@@ -144,10 +145,12 @@ class Planning:
         def work(root: State) -> Values:
             check_certifiable(root, objective)
             if belief.pending:
-                return values_with_pending(root, belief, costs, objective, planned, effort, drawn)
-            plan = planned(Fantasies.of(root, belief), effort)
-            self._last = plan if plan.resumable else self._last
-            return report(plan)
+                values = values_with_pending(root, belief, costs, objective, planned, effort, drawn)
+            else:
+                plan = planned(Fantasies.of(root, belief), effort)
+                self._last = plan if plan.resumable else self._last
+                values = report(plan)
+            return unbounded(values) if on_particles(root) and belief.sampling(drawn).doubted() else values
 
         if not belief.pending:
             if not costs:

@@ -1,6 +1,7 @@
 """Turns an appraisal of slots into the `Values` that users see."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,6 +30,12 @@ def reported(appraisal: Appraisal, objective: Objective, seed: int = 0) -> Value
     costs = {state.mdp.labels[number]: cost for number, cost in rows}
     found = estimates(appraisal, costs, state, objective, seed)
     return Values(found, "dynamic VOC", costs, objective, best(state, objective, appraisal.slots))
+
+
+def unbounded(values: Values) -> Values:
+    """`values`, with no bound on their errors or on the truth."""
+    found = {c: replace(own, stderr=math.inf, upper=math.inf) for c, own in values.items()}
+    return Values(found, values.quantity, values.costs, values.objective, values.best)
 
 
 def estimates(

@@ -156,7 +156,7 @@ class Kernel:
         try:
             return run(self.who, meaning.around(kernel), supply)
         except UserCodeRaised as error:
-            raise in_world(error, world.theta()) from error.__cause__
+            raise in_world(error, world.theta(), self.history) from error.__cause__
 
     def outcome(self, world: Guarded, supply: Supply) -> torch.Tensor:
         """The flat outcome `[width]` when sites take their values from `supply`."""

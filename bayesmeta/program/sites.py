@@ -6,7 +6,7 @@ but in few worlds. `changes.generators` watches the user's own generators, once 
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -107,13 +107,15 @@ def as_tensors(who: str, result: Any) -> Any:
     return convert(result) if isinstance(result, torch.Tensor) else tree_map(convert, result)
 
 
-def in_world(error: ModelError, theta: Any) -> ModelError:
-    """`error`, naming the one world in which it arose."""
+def in_world(error: ModelError, theta: Any, history: Iterable[Any] = ()) -> ModelError:
+    """`error`, naming the one world in which it arose, and any `history` that led to it."""
     with modes_disabled():
         if any(map(is_wrapped, tree_leaves(theta))):
             return error
         shown = lambda leaf: _Text(np.array2string(leaf.numpy(force=True), 10**6, 6, separator=", ", threshold=24))
-        return type(error)(f"{str(error).rstrip('.')}, in the world theta = {str(tree_map(shown, theta))[:1000]}.")
+        world, steps = str(tree_map(shown, theta))[:1000], [tuple(step) for step in history]
+        after = f", after the {len(steps)}-step history {brief(steps)}" if steps else ""
+        return type(error)(f"{str(error).rstrip('.')}, in the world theta = {world}{after}.")
 
 
 class _Text(str):
