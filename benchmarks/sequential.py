@@ -87,7 +87,7 @@ def clocked(function):
 def precision(seed):
     print(f"Eight models after {len(eight_models.history)} results, price 1, budget 20")
     print(f"{'seconds':10}{'seed':>5}{'value':>8}{'stderr':>8}{'CPU':>6}{'wall':>6}")
-    for seconds, own in [(None, seed), *((5, seed + n) for n in range(3))]:
+    for seconds, own in [(None, seed), *((5, seed + n) for n in range(8))]:
         belief = bm.infer(eight_models.problem, eight_models.history, seed=own)
         call = partial(bm.dynamic_voc, belief, bm.Price(1, budget=20), seconds=seconds, seed=own)
         values, cpu, wall = clocked(call)

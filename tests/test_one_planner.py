@@ -16,6 +16,7 @@ from bayesmeta.episodes import HALT
 from bayesmeta.inference.batched.state import State
 from bayesmeta.planning import dynamic, effort
 from bayesmeta.planning.plan import Appraisal, Plan
+from bayesmeta.planning.rollouts import RolloutEstimator
 from bayesmeta.policies import Dynamic
 
 PARTICLES = {"method": "smc", "particles": 512}
@@ -150,6 +151,27 @@ def test_seconds_is_a_deadline(clock, case, pending, objective):
     values = bm.dynamic_voc(belief, objective, seconds=0.3, seed=0)
     assert clock() <= 0.3 + 0.05, "after the deadline, only a first step of each batch may still be scored"
     assert len(values) == len(belief.available) and values.best is not bm.STOP
+
+
+@pytest.mark.parametrize("seconds", [2, 5])
+def test_a_slow_machine_spends_a_deadline_on_batches_that_end(monkeypatch, seconds):
+    now, spent, advanced, run = [0.0], {True: 0.0, False: 0.0}, State.advanced, RolloutEstimator.run
+
+    def slowly(state, *arguments):
+        now[0] += 0.002 + 3e-5 * len(state)
+        return advanced(state, *arguments)
+
+    def timed(*arguments):
+        started, scores = now[0], run(*arguments)
+        spent[scores.complete] += now[0] - started
+        return scores
+
+    monkeypatch.setattr(State, "advanced", slowly)
+    monkeypatch.setattr(RolloutEstimator, "run", timed)
+    monkeypatch.setattr(effort, "monotonic", lambda: now[0])
+    belief = bm.infer(normal_arms(torch.eye(8), noise=3.0), seed=0, **PARTICLES)
+    bm.dynamic_voc(belief, bm.Budget(12), seconds=seconds, seed=0)
+    assert spent[True] > seconds / 2 and spent[False] < seconds / 5
 
 
 def test_studies_and_episodes_keep_the_deadline(clock):

@@ -119,5 +119,4 @@ class ParticlePosterior:
             cloud = mover.sweep(mover.switched(cloud) if hard else cloud, thorough=hard and sweep % 2 == 1)
             free, other = (cloud.other, cloud.free) if cloud.centred else (cloud.free, cloud.other)
             states.append(replace(cloud, free=free, other=other, slope=None, centred=False))
-        order = torch.arange(len(states) * len(cloud), device=device).view(len(states), ISLANDS, -1).transpose(0, 1)
-        return states[0].joined(*states[1:]).take(order.flatten())
+        return states[0].merged(ISLANDS, *states[1:])

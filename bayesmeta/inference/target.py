@@ -73,6 +73,11 @@ class Particles:
     def joined(self, *others: "Particles") -> "Particles":
         return self._combined(lambda *values: torch.cat(values), *others)
 
+    def merged(self, islands: int, *others: "Particles") -> "Particles":
+        """Like `joined`, with each island's particles kept together."""
+        merge = lambda *values: torch.cat([own.unflatten(0, (islands, -1)) for own in values], 1).flatten(0, 1)
+        return self._combined(merge, *others)
+
     @property
     def violating(self) -> torch.Tensor:
         """Which particles contradict the data."""

@@ -86,7 +86,7 @@ def relative(logs: Tensor) -> Tensor:
 
 
 def weighed(chances: Tensor, likelihoods: Tensor, true: Tensor) -> Tensor:
-    """`chances [B, K]`, which it overwrites, times `likelihoods`. If that leaves nothing, all goes to the `true [B]`."""
+    """`chances [B, K]`, which it overwrites, times `likelihoods`. If nothing is left, all goes to the `true [B]`."""
     totals = chances.mul_(likelihoods.to(chances.dtype)).sum(1, keepdim=True)
     chances.scatter_add_(1, true[:, None], lost := (totals == 0).to(chances.dtype))
     return torch.threshold_(chances.div_(totals + lost), NEGLIGIBLE, 0)

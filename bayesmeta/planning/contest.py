@@ -15,7 +15,7 @@ from .floors import fixed_plans
 from .macro_actions import MacroAction, find_macros, may_have_macros
 from .race import BEHIND, GROUPS, OVERRULE, Standings, error, margin, moved_with, race
 from .rollout_batch import NO_STEP
-from .rollouts import MAX_GROUP_SIZE, RolloutEstimator, group_size, on_particles
+from .rollouts import MAX_GROUP_SIZE, RolloutEstimator, group_size, in_time, on_particles
 
 # The shares of the work for the stages of the race, and for scoring its leaders again.
 SHARES, FINAL_SHARE = (0.3, 0.15, 0.15), 0.4
@@ -58,7 +58,6 @@ class Contest:
         self.state, self.slots, self.effort, self.seed = state, hunch.slots, effort, seed
         self.estimator, self.objective, self.length = estimator, estimator.objective, length
         self.fixed: MacroAction = ()  # the best fixed plan, if any pays
-        self.pace = 0.0  # the most numbers touched in a second, as measured under a deadline
         self.spent, self.twins = 0.0, twins
         self.distinct = state.open & (self.twins == torch.arange(len(self.twins)).to(self.twins))
         count = self._fit_first_look(pending=valued and len(state) > 1)
@@ -66,7 +65,7 @@ class Contest:
         entered = self.macros[..., 0] != NO_STEP
         contested = hunch.doubtful & (hunch.racing | entered[:, count + 1 :].any(-1))
         entered &= (contested | valued)[:, None]
-        self.work = effort.sampled * float(entered.any(-1).double().mean())
+        self._counted = effort.sampled * float(entered.any(-1).double().mean())
         self.clock, self.complete, self.first_size = effort.share(1 - FINAL_SHARE), True, 0
         most = CONTENDERS if self._noisy else 0
         standings = self._by_slot(race(entered, self._stage, PRECISION, self.objective.stops_early, most), entered)
@@ -77,6 +76,11 @@ class Contest:
         if stopped.any() and state.exact_myopic(state.actions.options.flatten()):
             paying = pick(state, net(state, state.myopic(), self.objective.price), must_pay=True)
             self.slots = torch.where(stopped, paying, self.slots)
+
+    @property
+    def work(self) -> float:
+        """All that it may spend, which on a slow machine is less than a deadline was expected to buy."""
+        return min(self._counted, self.spent + max(1.0, self.effort.room))
 
     @property
     def step(self) -> float:
@@ -143,19 +147,13 @@ class Contest:
         return counted if math.isinf(self.effort.seconds) else min(counted, afforded)
 
     def _in_time(self, candidates: Tensor, size: int, clock: Effort) -> int:
-        """`size`, or as many as should end before the deadline, since a batch that is cut short is lost."""
-        if math.isinf(clock.left) or not self.pace:
-            return size * (not clock.expired)
-        return min(size, group_size(0.9 * clock.left * self.pace, int(candidates.sum()) * self.step, self.length))
+        return in_time(size, int(candidates.sum()) * self.step, self.length, clock)
 
-    def _score(self, candidates: Tensor, size: int, clock: Effort, draws: object) -> tuple[Tensor, bool]:
+    def _score(self, candidates: Tensor, size: int, draws: object) -> tuple[Tensor, bool]:
         """The `candidates`' group means on the named `draws`, and whether they ended before the deadline."""
-        origins, left = self.state.take(candidates.nonzero()[:, 0]), clock.left
-        scores = self.estimator.run(origins, self.macros[candidates], max(1, size), derive(self.seed, draws), clock)
+        origins, seed = self.state.take(candidates.nonzero()[:, 0]), derive(self.seed, draws)
+        scores = self.estimator.run(origins, self.macros[candidates], max(1, size), seed, self.effort)
         self.spent, self.length = self.spent + scores.work, max(self.length, scores.steps)
-        if left > clock.left:
-            work = self.length * (len(origins) * GROUPS * max(1, size) * self.step + BATCH_OVERHEAD)
-            self.pace = max(self.pace, work / (left - clock.left))
         return scores.gains[:, 0], scores.complete
 
     def _stage(self, running: Tensor, stage: int, played: int) -> tuple[Tensor, int] | None:
@@ -164,11 +162,11 @@ class Contest:
             first = FIRST_GROUP_SIZE * (4 if on_particles(self.state) else 1)  # true utilities are noisier
             size = min(size, 8 * played or first // (2 if running.sum() > 32 * len(running) else 1))
         if not played:  # there are no values without it, so it may take all the time
-            gains, self.complete = self._score(running, size, self.effort, stage)
             self.first_size = max(1, size)
+            gains, self.complete = self._score(running, self.first_size, stage)
             return gains, self.first_size
         if (size := self._in_time(running, size, self.clock)) >= (3 * played if self._noisy else 1):
-            gains, complete = self._score(running, size, self.clock, stage)
+            gains, complete = self._score(running, size, stage)
             return (gains, size) if complete else None
         return None
 
@@ -196,8 +194,9 @@ class Contest:
         Leaders are picked by their noise as well as their merit, so an upset has to be repeated on fresh draws.
         """
         means, scores, rows = standings.means, standings.scores, torch.arange(len(contested), device=contested.device)
-        # The base policy's favourite holds the lead, unless the race dropped it.
-        holder = torch.where(standings.alive[rows, self.favourite] | ~contested, self.favourite, scores.argmax(-1))
+        # The base policy's favourite holds the lead, unless the race dropped it after more than a glance.
+        kept = standings.alive[rows, self.favourite] | (self._noisy and self.first_size < FIRST_GROUP_SIZE)
+        holder = torch.where(kept | ~contested, self.favourite, scores.argmax(-1))
         rival_score, rival = scores.scatter(1, holder[:, None], -torch.inf).max(-1)
         upset = contested & (rival_score > scores[rows, holder])
         if self._noisy and upset.any() and self._size(upset.repeat(2), SHARES[1]) < 4 * standings.played:
@@ -237,7 +236,7 @@ class Contest:
 
     @property
     def _share_left(self) -> float:
-        return (0.9 if self.effort.seconds < math.inf else 1.1) - self.spent / self.work
+        return (1.0 if self.effort.seconds < math.inf else 1.1) - self.spent / self.work
 
     def _needed(self, candidates: Tensor, means: Tensor, precision: float) -> int:
         """The rollouts in each group that would give them errors of that share of the highest value."""
@@ -253,7 +252,7 @@ class Contest:
         """`means`, with the `candidates`' from draws that played no part in picking them. The rest follow `leaders`."""
         if not (size := self._in_time(candidates, size, clock)):
             return means
-        gains, complete = self._score(candidates, size, clock, draws)
+        gains, complete = self._score(candidates, size, draws)
         if not complete:
             return means
         earlier, leaders = self.fresh[candidates][:, None], leaders[:, None, None]

@@ -1,13 +1,27 @@
 """How much work planning may do: counts, so that a seed repeats on any machine, and a deadline on the clock."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from time import monotonic
 
 # What a deadline is expected to buy. A slower machine is stopped by the clock.
 NUMBERS_PER_SECOND = 1e9
 # The numbers that could be touched while Python steps one batch, however small.
 BATCH_OVERHEAD = 7e5
+
+
+@dataclass
+class Pace:
+    """The `work` in a second of the latest large batch of rollouts, and the `overhead` of the last of any size."""
+
+    work: float = 0.0
+    overhead: float = 0.0
+    largest: float = 0.0
+
+    def note(self, work: float, overhead: float, seconds: float) -> None:
+        self.overhead, self.largest = overhead, max(self.largest, work)
+        if work >= self.largest / 2:  # a small batch's time is mostly Python's
+            self.work = work / seconds
 
 
 @dataclass(frozen=True)
@@ -27,6 +41,7 @@ class Effort:
         thorough: False leaves more choices to the base policy, and follows no solution that had to be cut off.
         sharing: Multiplies the tuning, and the time to prepare, when many episodes share the result.
         seconds: The time allowed. It runs out when the clock reads `deadline`.
+        pace: Measured since the clock was started, and shared by every `share`.
     """
 
     exact: float = 5e9
@@ -41,6 +56,7 @@ class Effort:
     sharing: float = 1.0
     seconds: float = math.inf
     deadline: float = math.inf
+    pace: Pace = field(default_factory=Pace, compare=False, repr=False)
 
     def within(self, seconds: float) -> "Effort":
         """The effort whose counts should fit in `seconds`."""
@@ -50,7 +66,7 @@ class Effort:
 
     def started(self, choices: float = 1.0) -> "Effort":
         """The effort with the clock running from now, for that many choices."""
-        return replace(self, deadline=monotonic() + choices * self.seconds)
+        return replace(self, deadline=monotonic() + choices * self.seconds, pace=Pace())
 
     def share(self, part: float) -> "Effort":
         """The effort with only `part` of the time that is left."""
@@ -60,6 +76,11 @@ class Effort:
     def left(self) -> float:
         """The seconds until the deadline."""
         return self.deadline - monotonic()
+
+    @property
+    def room(self) -> float:
+        """The work that would end by the deadline, at the pace so far."""
+        return self.left * self.pace.work if self.pace.work else math.inf
 
     @property
     def expired(self) -> bool:

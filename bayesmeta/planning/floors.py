@@ -55,7 +55,8 @@ def fixed_plans(
         return []
     macros = torch.stack([cycle.repeat(longest)[:longest] for cycle in cycles])
     macros[1:, length:] = NO_STEP
-    size, stops = min(64, max(FEWEST, group_size(work, each, longest))), Stops(lengths=range(1, longest + 1))
+    size = min(64, max(FEWEST, group_size(min(work, effort.room / OVERDRAFT), each, longest)))
+    stops = Stops(lengths=range(1, longest + 1))
     if len(labels) > 1:
         greedy = replace(estimator, horizon=length).greedy(state, min(size, 8), derive(seed, "greedy"), effort)
         macros = torch.cat([macros, labels.new_tensor([greedy + [NO_STEP] * (longest - len(greedy))])])

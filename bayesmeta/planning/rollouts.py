@@ -36,6 +36,13 @@ def group_size(work: float, each: float, steps: float) -> int:
     return 0 if fitting < 1 else min(MAX_GROUP_SIZE, 2 ** int(math.log2(fitting)))
 
 
+def in_time(size: int, each: float, steps: float, clock: Effort) -> int:
+    """`size`, or as many of those rollouts as should end by the deadline, since a batch that is cut short is lost."""
+    if math.isinf(room := clock.room):
+        return size * (not clock.expired)
+    return min(size, group_size(0.9 * room - max(0.0, clock.pace.overhead - steps * BATCH_OVERHEAD), each, steps))
+
+
 class Scores(NamedTuple):
     """`gains [candidates, stopping rules, GROUPS]`: mean net gains, whose mean over groups is the estimate."""
 
@@ -99,7 +106,7 @@ class RolloutEstimator(Continuation):
         Each starts with its row of `macros [B, L]`, label numbers padded with NO_STEP, for as long as those can
         run. All rows share random numbers.
         """
-        weight = min(stops.cost_weights, default=self.base_policy.cost_weight)
+        weight, left = min(stops.cost_weights, default=self.base_policy.cost_weight), effort.left
         estimator = replace(self, base_policy=replace(self.base_policy, cost_weight=weight))
         kind, numbers = RealBatch if on_particles(origins) else RolloutBatch, self.work(origins).size
         at_once = max(
@@ -119,6 +126,8 @@ class RolloutEstimator(Continuation):
             steps, batches, complete = steps + batch.steps, batches + batch.rounds, complete and batch.complete
         plain, control = (torch.cat(own).unflatten(0, (GROUPS, size, -1)).movedim(2, 0) for own in (gains, controls))
         work, means = steps * self.work(origins).step + batches * BATCH_OVERHEAD, _controlled(plain, control).mean(2).mT
+        if (seconds := left - effort.left) > 0:  # it is NaN with no deadline
+            effort.pace.note(work, batches * BATCH_OVERHEAD, seconds)
         return Scores(means, steps / len(rollouts), lengths.tolist(), work, complete)
 
     @_audited

@@ -48,7 +48,7 @@ MAX_WORLDS, MAX_WORLD_NUMBERS = 2**18, 2**21
 # Past so many listed worlds, rollouts of a problem with few decisions run on draws of them.
 MAX_LISTED, MAX_LISTED_BLIND, MAX_LISTED_ANEW = 2**16, 2**10, 2**12
 # Under a deadline, drawing them may take this share of the time.
-DRAWING = 0.4
+DRAWING = 0.3
 
 
 def plan_by_sampling(fantasies: Fantasies, objective: Objective, effort: Effort, seed: int) -> Plan:
@@ -87,7 +87,7 @@ def plan_by_sampling(fantasies: Fantasies, objective: Objective, effort: Effort,
     trifle = 0.0
     if not effort.thorough and root.fixed_decisions and not (root.beliefs.scoring_rule or objective.needs_proof):
         trifle = TRIFLE * float(root.evpi(256, 0))
-    estimator, steps = tuned(root, objective, effort.share(0.3), seed, simulator, long, fantasies.pending)
+    estimator, steps = tuned(root, objective, effort, seed, simulator, long, fantasies.pending)
     return Sampled(fantasies.thinned(seed), estimator, steps, trifle, effort, seed)
 
 

@@ -18,10 +18,11 @@ from .effort import BATCH_OVERHEAD, Effort
 from .lineup import Lineup
 from .race import BEHIND, GROUPS, OVERRULE, margin, race
 from .rollout_batch import Stops
-from .rollouts import RolloutEstimator, group_size, on_particles
+from .rollouts import RolloutEstimator, group_size, in_time, on_particles
 from .simulator import Simulator
 
 PRECISION = 0.0002  # of the gain: a smaller lead is not worth more rollouts
+TIME_SHARE = 0.3  # of what is left before a deadline
 COST_WEIGHTS, LEAST_WEIGHT = (1.3, 1.0, 0.8, 0.6, 0.48, 0.36, 0.27, 0.18, 0.12, 0.07, 0.035), 1e-4
 NOISY_STAGES = ((0.6, 64), (0.0, 0), (0.4, 1_024))  # on particles, where a few rollouts tell nothing
 # Each stage's share of the work, and the most rollouts in a group.
@@ -50,6 +51,7 @@ def tuned(
     pending: tuple[int, ...] = (),
 ) -> tuple[RolloutEstimator, float]:
     """Rollouts of the best base policy and agent that the effort can find, and their mean length."""
+    whole, effort = effort, effort.share(TIME_SHARE)
     family, work = Lineup(root, objective, effort, seed, simulator, long, pending).estimators(), effort.tuning
     steps = [estimator.work(root).step for estimator in family]
     longest = float(root.budget) / root.mdp.cheapest if root.mdp.cheapest else math.inf
@@ -65,7 +67,9 @@ def tuned(
         return family[0], longest
     no_macro, weights = root.ids.new_zeros(1, 0), [_cost_weights(own, root) for own in family]
     piloting = Stops(weights[0][:1] if len(weights[0]) == 1 else weights[0][-4:-3])  # one that doesn't stop at once
-    pilot = replace(family[0], horizon=horizon).run(root, no_macro, 1, derive(seed, "pilot"), effort, piloting)
+    # Every later batch is sized by it, so it has time of its own.
+    estimator, clock = replace(family[0], horizon=horizon), whole.share(TIME_SHARE)
+    pilot = estimator.run(root, no_macro, 1, derive(seed, "pilot"), clock, piloting)
     for size in () if root.mdp.static else (4, 8, 0):
         # Steps get cheaper as the same kernels come up again.
         steps, work = [estimator.work(root).step for estimator in family], max(work - pilot.work, work / 2)
@@ -81,7 +85,7 @@ def tuned(
         needs = accumulate(1.5 * pilot.steps * (BATCH_OVERHEAD + GROUPS * 16 * step) for step in steps)
         family = family[: max(1, sum(need <= stages[0][0] * work for need in needs))]
     candidates = [(number, weight) for number in range(len(family)) for weight in weights[number]]
-    lengths = {candidates[0]: pilot.steps if pilot.complete else horizon}
+    lengths = {candidates[0]: pilot.steps if pilot.complete else min(horizon, longest)}
     spent, length = 0.0, pilot.steps
 
     def score(running: Tensor, stage: int, played: int) -> tuple[Tensor, int] | None:
@@ -91,6 +95,7 @@ def tuned(
             tried.setdefault(number, []).append(weight)
         (share, largest), each = stages[stage], sum(steps[number] for number in tried) / len(tried)
         size = min(largest, group_size(share * work / len(tried), each, length))
+        size = size and max(1, in_time(size, each, length, effort.share(1 / len(tried))))
         if played and size < (played if noisy else 4):
             return None
         if not (work and len(candidates) > 1 and (size or len(weights[0]) > 1)):
@@ -111,11 +116,12 @@ def tuned(
         return torch.cat(gains), size
 
     means = race(root.open.new_ones(1, len(candidates)), score, PRECISION).means[0]
-    # The default stays unless clearly beaten. On particles chance alone often puts another policy a little ahead.
+    # The default stays unless clearly beaten. On particles its own cost weights are told apart by nothing else, and
+    # one too high loses more than one too low.
     others = root.open.new_tensor([noisy and number > 0 for number, _ in candidates])
-    # There its own cost weights are told apart by nothing else, and one too high loses more than one too low.
-    clearly = 1.6 * BEHIND if family[0].grid else BEHIND  # a grid is seldom far from the optimum
-    leads = torch.where(others, margin(means - means[0], clearly), margin(means - means[0], 0.3 if noisy else OVERRULE))
-    number, weight = candidates[int(leads.argmax())]
+    held = margin(means - means[0], 0.3 if noisy else OVERRULE).masked_fill(others, -torch.inf).argmax()
+    # There chance alone often puts another policy a little ahead, and a grid is seldom far from the optimum.
+    leads = margin(means - means[held], 1.6 * BEHIND if family[0].grid else BEHIND) * others
+    number, weight = candidates[int(leads.argmax() if leads.max() > 0 else held)]
     policy, length = replace(family[number].base_policy, cost_weight=weight), max(1.0, lengths[number, weight])
     return replace(family[number], base_policy=policy, horizon=max(64, min(4 * horizon, int(40 * length)))), length

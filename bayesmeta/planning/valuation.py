@@ -106,7 +106,7 @@ class Valuation(Contest):
             size = above.any() and self._in_time(finalists, self._size(finalists, RUN_OFF_SHARE) or 1, clock)
             if size and 4 * size <= self.played[above].min():  # a much rougher look would only spoil their values
                 break
-            if not size or not (scored := self._score(finalists, size, clock, ("run-off", turn)))[1]:
+            if not size or not (scored := self._score(finalists, size, ("run-off", turn)))[1]:
                 return
             latest = self.groups.index_put((finalists,), scored[0])
             self.groups = torch.where(above[..., None], moved_with(latest, latest[:, leader, None], held), self.groups)
