@@ -42,7 +42,7 @@ def error(groups: Tensor) -> Tensor:
     return (1.065 * groups.std(-1) / math.sqrt(GROUPS)).nan_to_num(0)
 
 
-def margin(leads: Tensor, errors: float = OVERRULE) -> Tensor:
+def margin(leads: Tensor, errors: float | Tensor = OVERRULE) -> Tensor:
     """By how much the mean of paired differences `[..., GROUPS]` passes that many of its errors."""
     return (leads.mean(-1) - errors * error(leads)).nan_to_num(0)
 

@@ -120,8 +120,11 @@ def tuned(
     # one too high loses more than one too low.
     others = root.open.new_tensor([noisy and number > 0 for number, _ in candidates])
     held = margin(means - means[0], 0.3 if noisy else OVERRULE).masked_fill(others, -torch.inf).argmax()
-    # There chance alone often puts another policy a little ahead, and a grid is seldom far from the optimum.
-    leads = margin(means - means[held], 1.6 * BEHIND if family[0].grid else BEHIND) * others
+    # There chance alone often puts another policy a little ahead, but a grid is seldom far from the optimum.
+    clearly = [1.6 * BEHIND if family[0].grid else OVERRULE if family[n].grid else BEHIND for n, _ in candidates]
+    errors = means.new_tensor(clearly)
+    # The best of the default's weights is there partly by luck too, so a smaller lead over it will do.
+    leads = margin(means - means[0], errors).minimum(margin(means - means[held], errors / 2)) * others
     number, weight = candidates[int(leads.argmax() if leads.max() > 0 else held)]
     policy, length = replace(family[number].base_policy, cost_weight=weight), max(1.0, lengths[number, weight])
     return replace(family[number], base_policy=policy, horizon=max(64, min(4 * horizon, int(40 * length)))), length
