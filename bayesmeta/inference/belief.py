@@ -152,7 +152,8 @@ class Belief(Fit):
         if isinstance(self.problem.decisions, Space):  # only the user's own certificate can speak for all of them
             return bool(self.problem.certificate) and self._summary.mdp.root.proof is not None
         reported = self.finely_scored or isinstance(self.problem.loss, SquaredError)
-        return not reported and bool(self._summary.certified()[0])
+        provable = self.problem.certificate or self.posterior.exact
+        return not reported and bool(provable and self._summary.certified()[0])
 
     @_checked_update
     def update(self, computation: Label, outcome: Any) -> "Belief":

@@ -129,6 +129,8 @@ class Fit:
 
     @cached_property
     def _sampler(self) -> tuple[Sampler, str]:
+        if "_same" in vars(self):
+            return vars(self)["_same"]._sampler
         if self.linear is not None and self.linear.plainly_sampled:
             return self.posterior, ""
         if isinstance(self.posterior, FixedSample):

@@ -44,14 +44,16 @@ def lookup_of(tables: Tables, option: int) -> Lookup | None:
     """None unless the likelihoods are quick, and exact to well within the noise of rollouts."""
     program, recipe = tables.program, tables.recipes[option]
     kernel = program.kernel(*recipe)
-    if kernel.refusal or kernel.noisy or program.loops_in(*recipe) or not tabulated_faithfully(tables, option):
+    many = tables.unknowns > FEW_DIMENSIONS  # then a few numbers leave all the weight on the true world
+    if kernel.refusal or kernel.noisy or (kernel.densities and many) or program.loops_in(*recipe):
+        return None
+    if not tabulated_faithfully(tables, option):
         return None
     if len((table := tables.likelihood(option).kernel).outcomes) > MAX_OUTCOMES:
         return None
     if not kernel.densities and (table.widths is None or table.widths.max() <= 1):
         return Lookup.LISTED
-    # With many unknowns, a few numbers leave all the weight on the true world.
-    if kernel.atoms or len(nodes := table.outcomes[:, 0]) < STENCIL or tables.unknowns > FEW_DIMENSIONS:
+    if kernel.atoms or len(nodes := table.outcomes[:, 0]) < STENCIL or many:
         return None
     between = (nodes[1:] + nodes[:-1]) / 2
     between = nodes[0] + table.step * ((between - nodes[0]) / table.step).round() if table.step else between

@@ -72,7 +72,8 @@ class Lineup:
             return self._whole()
         parts = self.simulator(self._tables).parts
         assert parts is not None
-        if parts.fits and parts.independent and (parts.together or self._tables.scoring_rule or self._coarse):
+        settled = self.effort.expired or parts.together or self._tables.scoring_rule  # a rival takes time to prepare
+        if parts.fits and parts.independent and (settled or self._coarse):
             return own
         rivals, root = self._whole(), self.root
         rival = replace(rivals[0], grid=None)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import compress
@@ -16,6 +16,7 @@ from ..core.estimates import TIE_TOLERANCE, TIED_WITHIN, Values
 from ..core.history import Label
 from ..core.objectives import Objective
 from ..episodes import pick
+from ..inference.batched.base import Lookahead, required
 from ..inference.batched.state import State
 from ..inference.belief import Belief
 from .base_policy import BasePolicy
@@ -58,9 +59,13 @@ def values_with_pending(
     fantasies = appraisal.fantasies if appraisal.fantasies.pending else fantasies
     found = estimates(appraisal, {c: costs[c] for c in offered}, root, objective, seed)
     ranked = _ranked(appraisal, fantasies, offered, belief.pending, objective)
+    # Each check tabulates a kernel, so they are made only as needed.
+    useful = (c for c in ranked if not (fantasies.pending and _barren(fantasies.states, c, belief.pending)))
     if may_wait:
-        ranked = _not_worth_waiting(appraisal, {c: costs[c] for c in ranked}, objective, planned, effort)
-    return Values(found, "dynamic VOC", costs, objective, ranked[0] if ranked else WAIT)
+        choice = _not_worth_waiting(appraisal, ((c, costs[c]) for c in useful), objective, planned, effort)
+    else:
+        choice = next(useful, WAIT)
+    return Values(found, "dynamic VOC", costs, objective, choice)
 
 
 def _offered_later(belief: Belief, computations: list[Label], seed: int) -> tuple[list[Label], bool]:
@@ -96,26 +101,19 @@ def _groups(appraisal: Appraisal, computations: list[Label]) -> Tensor:
 def _ranked(
     appraisal: Appraisal, fantasies: Fantasies, offered: list[Label], pending: Sequence[Label], objective: Objective
 ) -> list[Label]:
-    """The computations that pay and can show something new, the best first."""
+    """The computations that pay, the best first. Those that show nothing new in the `fantasies` are left out."""
     states, slots = fantasies.states, fantasies.states.slots(offered)
     values, running = _groups(appraisal, offered), Counter(pending)
     means = appraisal.mean(values).mean(-1)
     slack = TIE_TOLERANCE * float(means.nan_to_num(0, 0, 0).abs().max()) + 1e-14
-    # One that shows nothing may still unlock others, but a second run of it beside the first won't.
-    barren = states.information().gather(1, slots).amax(0) < NO_INFORMATION
-    if fantasies.pending:  # those results aren't in the state, and one with no noise would only come again
-        if barren.any():  # on particles, rounding hides the information in a weak step, but not its signal
-            barren &= states.normal_approximation().worth.gather(1, slots).isinf().all(0)
-        kernel = lambda computation: states.mdp.program.kernel(computation, states.mdp.root.history)
-        barren |= barren.new_tensor([c in running and not kernel(c).draws for c in offered])
-        barren &= not states.mdp.problem.kernel_reads_history
-    barren &= barren.new_tensor([states.mdp.static or computation in running for computation in offered])
-    useful = ~barren & (means > (slack if objective.stops_early else -torch.inf))
-    if not useful.any():
-        return []
+    useful = means > (slack if objective.stops_early else -torch.inf)
     if fantasies.pending:  # the race has allowed for its noise already
         merits = torch.stack([(slots[0] == appraisal.slots).double(), means], -1).tolist()
         return [offered[n] for n in sorted(useful.nonzero()[:, 0].tolist(), key=merits.__getitem__, reverse=True)]
+    barren = states.information().gather(1, slots).amax(0) < NO_INFORMATION
+    useful &= ~barren | barren.new_tensor([_may_unlock(states, computation, pending) for computation in offered])
+    if not useful.any():
+        return []
     leader = int(means.masked_fill(~useful, -torch.inf).argmax())
     tied = means >= means[leader] - TIED_WITHIN * appraisal.stderr(values - values[:, leader, None]) - slack
     # The base policy's rates, which have no rollout noise, part the tied; after that, work is spread out.
@@ -124,6 +122,24 @@ def _ranked(
     merits = torch.stack([tied.double(), torch.where(tied, rates, means)], -1).tolist()
     places = sorted(useful.nonzero()[:, 0].tolist(), key=lambda n: (*merits[n], -running[offered[n]], -n))
     return [offered[place] for place in reversed(places)]
+
+
+def _may_unlock(state: State, computation: Label, pending: Sequence[Label]) -> bool:
+    """One that shows nothing may still unlock others, but a second run of it beside the first won't."""
+    return not state.mdp.static and computation not in pending
+
+
+def _barren(state: State, computation: Label, pending: Sequence[Label]) -> bool:
+    """Whether it would show nothing new after the `pending` results, which aren't in the single `state`."""
+    if state.mdp.problem.kernel_reads_history or _may_unlock(state, computation, pending):
+        return False
+    if computation in pending and not state.mdp.program.kernel(computation, state.mdp.root.history).draws:
+        return True  # a result with no noise would only come again
+    slots = state.slots([computation])
+    if required(state.beliefs, Lookahead).information(state.actions.options.gather(1, slots)) >= NO_INFORMATION:
+        return False
+    # On particles, rounding hides the information in a weak step, but not its signal.
+    return bool(state.normal_approximation().worth.gather(1, slots).isinf())
 
 
 def _after_waiting(appraisal: Appraisal, objective: Objective) -> Tensor:
@@ -138,9 +154,13 @@ def _after_waiting(appraisal: Appraisal, objective: Objective) -> Tensor:
 
 
 def _not_worth_waiting(
-    appraisal: Appraisal, ranked: dict[Label, float], objective: Objective, planned: Replanner, effort: Effort
-) -> list[Label]:
-    """The first of the `ranked` costs that keeps over half its worth, next to choosing later; or none.
+    appraisal: Appraisal,
+    ranked: Iterable[tuple[Label, float]],
+    objective: Objective,
+    planned: Replanner,
+    effort: Effort,
+) -> Any:
+    """The first of the `ranked` costs that keeps over half its worth, next to choosing later; or `WAIT`.
 
     Waiting never loses value, and dynamic VOC alone would start anything, as it counts the good steps that
     follow a useless one. So starting now is compared both with waiting and with throwing the cost away.
@@ -159,13 +179,13 @@ def _not_worth_waiting(
             left = _after_waiting(planned(poorer, effort).appraisal(), objective)
         return float(left.mean()) - objective.price * cost
 
-    for computation, cost in ranked.items():
+    for computation, cost in ranked:
         starting = appraisal.mean(_groups(appraisal, [computation]))[0]
         regret = float(margin(waiting - starting, TIED_WITHIN)) - TIE_TOLERANCE * abs(float(waiting.mean()))
         if regret <= 0.499 * objective.price * cost:  # a cost is worth at least its price
-            return [computation]
+            return computation
         if wasting.cache_info().currsize >= MAX_COSTS_TRIED:
             break
         if regret < (float(starting.mean()) - wasting(cost)) * (1 - 1e-6):
-            return [computation]
-    return []
+            return computation
+    return WAIT

@@ -21,6 +21,8 @@ class Trial(NamedTuple):
 
     @classmethod
     def of(cls, root: State, rival: RolloutEstimator, holder: RolloutEstimator, effort: Effort, seed: int) -> "Trial":
+        if effort.expired:
+            return cls()
         rates = holder.base_policy.rates(holder.seen(root), holder.objective).masked_fill(~root.open, -1)[0]
         favourites = root.actions.labels[0, rates.topk(min(STEPS // 2, int(root.open.sum()))).indices]
         plan, size = favourites.repeat(STEPS)[:STEPS], group_size(effort.tuning / 4, rival.work(root).step, STEPS)
